@@ -1,0 +1,57 @@
+"""Run a command with the fixes on, in it and in every Python process that it starts."""
+
+import argparse
+import os
+import re
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ..runtime.errors import CheckpointFixError
+
+_STARTUP = str(Path(__file__).resolve().parents[1] / "_startup")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] -- COMMAND..."
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
+    )
+
+
+def run(options: argparse.Namespace) -> NoReturn:
+    """Becomes the command, so that its signals, streams and exit status need no relay."""
+    command = options.words[1:] if options.words[:1] == ["--"] else options.words
+    if not (command and command[0]):
+        raise CheckpointFixError("run needs a command: megatron-ckpt-fix run -- python train.py")
+    if flag := _flag_that_skips_startup(command):
+        raise CheckpointFixError(
+            f"with -{flag}, Python would start without the fixes: leave that option out, or "
+            "add `import megatron_ckpt_fix` to the script"
+        )
+    path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The command would inherit that.
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
+    except OSError as error:
+        raise CheckpointFixError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+
+def _flag_that_skips_startup(command: Sequence[str]) -> str | None:
+    if not re.fullmatch(r"python[\d.]*", Path(command[0]).name):
+        return None
+    words = iter(command[1:])
+    for word in words:
+        # Single letters, then perhaps one that takes a value.
+        if not (found := re.fullmatch(r"-(?=\w)([^cmWX]*)(.?)(.*)", word, re.DOTALL)):
+            break
+        flags, takes_value, value = found.groups()
+        if skipping := set(flags) & set("EIS"):
+            return min(skipping)
+        if takes_value in ("c", "m"):
+            break
+        if takes_value and not value:
+            next(words, None)
+    return None

@@ -1,0 +1,88 @@
+"""Train, save and resume on the installed Megatron: stock beside fixed."""
+
+import argparse
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from ..diagnosis import missing_requirements
+from ..runtime import settings
+from ..runtime.errors import CheckpointFixError
+from ..selftest.request import STOCK, Result, Trial, Variant
+from ..selftest.runner import count_gpus, run_trials
+from ..selftest.scenarios import COMMON, SCENARIOS, STEPS
+from ..selftest.sweep import sweep
+from ._output import add_json_flag, print_json, print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "scenarios",
+        nargs="*",
+        metavar="SCENARIO",
+        help=f"default: the common ones. Choose from all, {', '.join(SCENARIOS)}",
+    )
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and checkpoints there")
+    parser.add_argument(
+        "--sweep",
+        type=int,
+        nargs="?",
+        const=0,
+        metavar="SEED",
+        help="run rows that cover every pair of options, with the fixes only",
+    )
+    add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    known = SCENARIOS if options.sweep is None else {row.name: row for row in sweep(options.sweep)}
+    chosen = settings.choose(",".join(options.scenarios), known, "selftest") or (
+        COMMON if options.sweep is None else known
+    )
+    if missing := missing_requirements():
+        raise CheckpointFixError("; ".join(missing))
+    disabled = os.environ.get(settings.DISABLE, "")
+    variants = {"stock": STOCK, "fixed": Variant(disabled, disabled)}
+    if options.sweep is not None:
+        del variants["stock"]
+    trials = [Trial(scenario, variants) for name, scenario in known.items() if name in chosen]
+
+    console = Console(stderr=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="megatron-ckpt-fix-") as scratch,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        folder = options.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        task = progress.add_task("Scenarios", total=len(trials))
+        results = run_trials(trials, folder, count_gpus(), lambda _: progress.advance(task))
+
+    if options.json:
+        print_json({"scenarios": [_as_json(result) for result in results]})
+    else:
+        _print_report(results)
+    outcomes = {result.verdicts["fixed"].outcome for result in results}
+    return 1 if outcomes & {"crash", "drift"} else 0 if "exact" in outcomes else 2
+
+
+def _as_json(result: Result) -> dict[str, object]:
+    verdicts = {name: verdict.as_json() for name, verdict in result.verdicts.items()}
+    return {"name": result.scenario.name, "device": result.device, "adam": result.adam, **verdicts}
+
+
+def _print_report(results: list[Result]) -> None:
+    rows = [(r.scenario.name, r.device, *map(str, r.verdicts.values())) for r in results]
+    print_table(("scenario", "device", *results[0].verdicts), rows)
+    print()
+    for kind, device, adam in dict.fromkeys((r.scenario.adam, r.device, r.adam) for r in results):
+        print(f"The {kind} Adam on the {device.upper()} is {adam}.")
+    failed = [result for result in results if result.verdicts["fixed"].outcome != "exact"]
+    for result in failed:
+        print(f"{result.scenario.name}: {result.verdicts['fixed'].detail}")
+    counts = Counter(result.verdicts["fixed"].outcome for result in results)
+    summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    print(f"With the fixes: {summary}. Each of {STEPS} steps was compared bit for bit.")

@@ -1,0 +1,101 @@
+"""What a fix is made of. Named tuples, since `dataclasses` is slow to import.
+
+An anchor or pattern is Python source, matched by syntax tree. In it, `...` stands for any
+expression or any block, and a block that it leaves out (such as `else`) is not compared.
+"""
+
+import enum
+from typing import NamedTuple
+
+
+class State(enum.Enum):
+    PENDING = "pending"
+    APPLIED = "applied"
+    IN_SOURCE = "in-source"
+    FIXED_UPSTREAM = "fixed-upstream"
+    DISABLED = "disabled"
+    UNRECOGNISED = "unrecognised"
+    SHADOWED = "shadowed"
+    NOT_INSTALLED = "not-installed"
+
+
+class Outcome(NamedTuple):
+    state: State
+    reason: str = ""
+
+
+class Place(NamedTuple):
+    module: str
+    function: str  # "function" or "Class.method"
+
+    @property
+    def package(self) -> str:
+        """The separately installed part of a namespace that holds the module."""
+        return ".".join(self.module.split(".")[:2])
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.function}"
+
+
+class Change(NamedTuple):
+    place: Place
+    anchor: str  # One statement, which must occur exactly once in the function.
+    code: str
+    uses: tuple[str, ...] = ()  # Helpers that the code calls, as "module.name".
+    inside: str = ""  # The statement whose body holds the anchor, where that is ambiguous.
+    given: str = ""  # A statement that the function must hold as well, for the code to fit.
+
+
+class Replace(Change):
+    """The code takes the anchor's place."""
+
+
+class ReplaceEvery(Replace):
+    """Likewise, but the anchor may occur several times."""
+
+
+class Before(Change):
+    """The code goes above the anchor and its comment."""
+
+
+class After(Change):
+    """The code goes below the anchor."""
+
+
+class Marker(NamedTuple):
+    """Statements which show that a tree does not have the fault."""
+
+    place: Place
+    pattern: str
+    inside: str = ""
+    absent: bool = False  # It is their absence from the module that shows it.
+
+    @classmethod
+    def lacks(cls, place: Place) -> "Marker":
+        """The tree has no such function, or not even the module."""
+        return cls(place, "...", absent=True)
+
+
+class Edit(NamedTuple):
+    """One alteration. Releases differ, so the first of `changes` that fits is made."""
+
+    changes: tuple[Change, ...]
+    unless: tuple[Marker, ...] = ()
+
+    @classmethod
+    def of(cls, *changes: Change, unless: Marker | None = None) -> "Edit":
+        return cls(changes, (unless,) if unless else ())
+
+
+class Fix(NamedTuple):
+    name: str
+    symptom: str
+    cause: str
+    upstream: str
+    edits: tuple[Edit, ...]
+    needs: tuple[str, ...] = ()  # Without these, it turns a crash into silent drift.
+
+    @property
+    def modules(self) -> set[str]:
+        """The modules that it may change."""
+        return {change.place.module for edit in self.edits for change in edit.changes}

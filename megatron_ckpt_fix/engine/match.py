@@ -1,0 +1,78 @@
+"""Finds statements in a function by their syntax tree."""
+
+import ast
+import functools
+import textwrap
+from collections.abc import Iterator
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
+_SPELLING = ("ctx", "kind", "type_comment")
+
+
+def find_function(tree: ast.Module, name: str) -> Function | None:
+    """The one definition of "function" or "Class.method", if there is exactly one."""
+    scope: ast.Module | ast.ClassDef | Function = tree
+    for part in name.split("."):
+        found = [n for n in scope.body if isinstance(n, ast.ClassDef | Function) and n.name == part]
+        if len(found) != 1:
+            return None
+        scope = found[0]
+    return scope if isinstance(scope, Function) else None
+
+
+def find_statements(function: Function, pattern: str, inside: str = "") -> list[ast.stmt]:
+    """The first statement of each run of statements that matches the pattern."""
+    wanted = _parse(pattern)
+    return [
+        block[start]
+        for owner, field, block in _all_blocks(function)
+        if not inside or (field == "body" and _matches(_parse(inside)[0], owner))
+        for start in range(len(block) - len(wanted) + 1)
+        if type(block[start]) is type(wanted[0]) or _is_wildcard(wanted)
+        if all(map(_matches, wanted, block[start : start + len(wanted)]))
+    ]
+
+
+@functools.cache
+def _parse(pattern: str) -> list[ast.stmt]:
+    return ast.parse(textwrap.dedent(pattern)).body
+
+
+@functools.lru_cache(maxsize=8)
+def _all_blocks(function: Function) -> list[tuple[ast.AST, str, list[ast.stmt]]]:
+    return list(_blocks(function))
+
+
+def _blocks(owner: ast.AST) -> Iterator[tuple[ast.AST, str, list[ast.stmt]]]:
+    for field in _BLOCKS:
+        if block := getattr(owner, field, None):
+            yield owner, field, block
+            for child in block:
+                yield from _blocks(child)
+
+
+def _is_wildcard(pattern: object) -> bool:
+    if isinstance(pattern, list):
+        return (
+            len(pattern) == 1
+            and isinstance(pattern[0], ast.Expr)
+            and _is_wildcard(pattern[0].value)
+        )
+    return isinstance(pattern, ast.Constant) and pattern.value is Ellipsis
+
+
+def _matches(pattern: object, node: object) -> bool:
+    if _is_wildcard(pattern):
+        return True
+    if type(pattern) is not type(node):
+        return False
+    if isinstance(pattern, list) and isinstance(node, list):
+        return len(pattern) == len(node) and all(map(_matches, pattern, node))
+    if not isinstance(pattern, ast.AST):
+        return pattern == node
+    return all(
+        _matches(value, getattr(node, field, None))
+        for field, value in ast.iter_fields(pattern)
+        if field not in _SPELLING and not (field in _BLOCKS and value == [])
+    )

@@ -1,0 +1,43 @@
+"""Parts of Megatron that several fixes edit."""
+
+from ..engine.fix import Place
+
+COMMON_STRATEGY = "megatron.core.dist_checkpointing.strategies.common"
+OPTIMIZER = "megatron.core.optimizer.optimizer"
+SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
+TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
+LM = "megatron.training.checkpointing"
+BRIDGE = "megatron.bridge.training.checkpointing"
+
+LOAD = Place(SERIALIZATION, "load")
+SAVE = Place(SERIALIZATION, "save")
+CONFIG_READER = Place("megatron.core.dist_checkpointing.core", "maybe_load_config")
+COMMON_READERS = [
+    Place(COMMON_STRATEGY, f) for f in ("load_common", "TorchCommonLoadStrategy.load_common")
+]
+REMOVER = Place(TORCH_STRATEGY, "TorchDistLoadShardedStrategy.remove_sharded_tensors")
+
+
+def distributed_optimizer(method: str) -> Place:
+    return Place("megatron.core.optimizer.distrib_optimizer", f"DistributedOptimizer.{method}")
+
+
+def hybrid_optimizer(method: str) -> Place:
+    module = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer"
+    return Place(module, f"HybridDeviceOptimizer.{method}")
+
+
+def float16_optimizer(method: str) -> Place:
+    return Place(OPTIMIZER, f"Float16OptimizerWithFloat16Params.{method}")
+
+
+def fp32_optimizer(method: str) -> Place:
+    return Place(OPTIMIZER, f"FP32Optimizer.{method}")
+
+
+def scheduler(method: str) -> Place:
+    return Place("megatron.core.optimizer_param_scheduler", f"OptimizerParamScheduler.{method}")
+
+
+SETTER = distributed_optimizer("_set_main_param_and_optimizer_states")
+BUCKET_SAVER = distributed_optimizer("sharded_param_state_dp_reshardable")

@@ -1,0 +1,32 @@
+from ..engine.fix import After, Edit, Fix, Marker, Place
+from ._places import distributed_optimizer
+
+FIX = Fix(
+    name="default-format-unsupported",
+    symptom="Without `distrib_optim_sharding_type` in the metadata: `CheckpointingException: "
+    "ShardedTensor.flattened_range is not supported` at save or load.",
+    cause="The default is still `fully_sharded_model_space`, which needs a feature that has been "
+    "removed. The fix defaults to `fully_reshardable`, and refuses the old format by name.",
+    upstream="Present in 0.21.0. 0.15.3 supports the format, with the NumPy 1 that it requires.",
+    edits=(
+        Edit.of(
+            After(
+                distributed_optimizer("sharded_state_dict"),
+                anchor="sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')",
+                code="""
+                    metadata = metadata or {}
+                    sharding_type = supported_format(sharding_type, metadata)
+                """,
+                uses=("formats.supported_format",),
+            ),
+            unless=Marker(
+                Place(
+                    "megatron.core.dist_checkpointing.mapping",
+                    "ShardedTensor.validate_metadata_integrity",
+                ),
+                "if self.flattened_range is not None: raise ...",
+                absent=True,
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,23 @@
+from ..engine.fix import Edit, Fix, Replace
+from ._places import distributed_optimizer
+
+FIX = Fix(
+    name="optimizer-state-held-twice",
+    symptom="A job that fits in training runs out of memory at load, with Transformer Engine's "
+    "Adam or CPU offload.",
+    cause="To load its settings, the optimizer is handed its own state back. Transformer Engine "
+    "then copies the moments, and offload the master weights, while the load still holds the old.",
+    upstream="Present in 0.21.0. Megatron-Bridge 0.6.2 avoids it for plain fp32 moments.",
+    edits=(
+        Edit.of(
+            Replace(
+                distributed_optimizer("load_state_dict"),
+                anchor="self.optimizer.load_state_dict("
+                "{'state': state_dict_state, 'param_groups': state_dict_param_groups})",
+                code="load_without_copying("
+                "self.optimizer, state_dict_state, state_dict_param_groups)",
+                uses=("in_place.load_without_copying",),
+            )
+        ),
+    ),
+)

@@ -1,0 +1,44 @@
+from ..engine.fix import After, Before, Edit, Fix, Place
+from ._places import OPTIMIZER, distributed_optimizer
+
+_USES = ("param_groups.saved_counterparts",)
+
+FIX = Fix(
+    name="param-groups-collide",
+    symptom="Silent. Two parameter groups, such as those of `decoupled_lr`, both resume with the "
+    "settings of the later one.",
+    cause="Saved groups are matched to live ones by a few keys, and groups that differ only in "
+    "other settings overwrite each other.",
+    upstream="0.19.2 adds the learning-rate and weight-decay overrides to those keys. Other "
+    "settings still collide in 0.21.0.",
+    edits=(
+        Edit.of(
+            After(
+                distributed_optimizer("load_state_dict"),
+                anchor="for inner_param_group in inner_state_dict['param_groups']: ...",
+                code="""
+                    # Several groups may share an identifier.
+                    for index, saved in saved_counterparts(
+                        inner_state_dict["param_groups"], state_dict["optimizer"]["param_groups"]
+                    ).items():
+                        params = state_dict_param_groups[index]["params"]
+                        state_dict_param_groups[index] = {**saved, "params": params}
+                """,
+                uses=_USES,
+            )
+        ),
+        Edit.of(
+            Before(
+                Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups"),
+                anchor="return final_groups",
+                code="""
+                    # Several groups may share an identifier.
+                    counterparts = saved_counterparts(current_groups, state_dict_groups)
+                    for index, saved in counterparts.items():
+                        final_groups[index] = {**saved, 'params': params_in_state_dict_order[index]}
+                """,
+                uses=_USES,
+            )
+        ),
+    ),
+)

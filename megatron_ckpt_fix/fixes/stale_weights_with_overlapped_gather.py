@@ -1,0 +1,32 @@
+from ..engine.fix import Before, Edit, Fix
+from ._places import distributed_optimizer
+
+_USES = ("param_gather.finish_param_gather",)
+
+FIX = Fix(
+    name="stale-weights-with-overlapped-gather",
+    symptom="Silent. With `overlap_param_gather` in a hand-written loop, the saved weights partly "
+    "lag one update behind.",
+    cause="Each rank updates its own share, and the all-gather waits for the next forward pass. "
+    "The fix gathers when the optimizer is saved; before a save of the weights alone, call "
+    "`start_param_sync(force_sync=True)`.",
+    upstream="Present in 0.21.0. The loops of Megatron-LM and Megatron-Bridge gather first.",
+    edits=(
+        Edit.of(
+            Before(
+                distributed_optimizer("sharded_state_dict"),
+                anchor="state_dict = self.state_dict()",
+                code="if not is_loading:\n    finish_param_gather(self)",
+                uses=_USES,
+            )
+        ),
+        Edit.of(
+            Before(
+                distributed_optimizer("get_parameter_state_dp_zero"),
+                anchor="state = {'buckets_coalesced': True}",
+                code="if not empty_data:\n    finish_param_gather(self)",
+                uses=_USES,
+            )
+        ),
+    ),
+)

@@ -1,0 +1,161 @@
+"""Gives the fixes to a Megatron tree on disk. Imports neither torch nor Megatron."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .engine import transaction, undo
+from .engine.fix import State
+from .engine.folder import Folder, TreeError, encode
+from .engine.plan import plan
+from .engine.series import format_series
+from .engine.stages import Stage, apply_fixes
+from .engine.vendor import Helpers
+from .fixes import FIXES
+from .runtime.errors import CheckpointFixError
+from .runtime.report import warn
+
+_HELPERS = Helpers(
+    Path(__file__).with_name("runtime"),
+    "megatron.core.ckpt_fix",
+    apart=("megatron.bridge", "nvidia_resiliency_ext.checkpointing"),
+)
+_PACKAGES = ("megatron.core", "megatron.training", *_HELPERS.apart)
+_BASES = (".", "src", "3rdparty/Megatron-LM")  # The last two are in a Megatron-Bridge checkout.
+
+
+class Row(NamedTuple):
+    fix: str
+    state: str
+    detail: str = ""
+
+
+def find_tree(tree: Path) -> Folder:
+    """Takes a checkout, a site-packages folder, or the `megatron` package or a part of it."""
+    if not tree.is_dir():
+        raise CheckpointFixError(f"{tree} is not a folder")
+    named = Path(os.path.abspath(tree))
+    enclosing = [each.parent for each in (named, named.parent) if each.name == "megatron"]
+    for root in (named, *enclosing):
+        bases = {
+            package: base
+            for base in reversed(_BASES)
+            for package in _PACKAGES
+            if root.joinpath(base, *package.split("."), "__init__.py").is_file()
+        }
+        if bases:
+            return Folder(root.resolve(), bases)
+    raise CheckpointFixError(
+        f"{tree} holds no Megatron: give the folder that has megatron/core in it"
+    )
+
+
+def check(folder: Folder, names: Collection[str]) -> list[Row]:
+    with _opened(folder, finish=False):
+        return _rows(_stages(folder, names), "missing")
+
+
+def write_series(folder: Folder, names: Collection[str], output: Path) -> list[Row]:
+    with _opened(folder, finish=False):
+        stages = _recognised(_stages(folder, names))
+        _warn_of_unsafe_subset(folder, stages)
+    files = format_series(stages)
+    existing = output / "series"
+    if existing.exists() and existing.read_bytes() != encode(files["series"]):
+        raise CheckpointFixError(
+            f"{output} holds another series: remove it, or choose a new folder"
+        )
+    output.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (output / name).write_bytes(encode(text))
+    return _rows(stages, "written")
+
+
+def patch(folder: Folder, names: Collection[str]) -> list[Row]:
+    with _opened(folder, finish=True):
+        entries = [undo.still_there(entry, folder) for entry in undo.read_record(folder)]
+        stages = _recognised(_stages(folder, names))
+        _warn_of_unsafe_subset(folder, stages)
+        if any(stage.files for stage in stages):
+            _commit(folder, entries + [undo.Entry.of(stage) for stage in stages], [])
+    return _rows(stages, "patched")
+
+
+def reverse(folder: Folder, names: Collection[str]) -> list[Row]:
+    """Takes every recorded fix back, and applies again those that were not named."""
+    with _opened(folder, finish=True):
+        entries = undo.read_record(folder)
+        recorded = dict.fromkeys(e.fix for e in entries if undo.still_there(e, folder).hunks)
+        undo.take_back(entries, folder)
+        left = [fix.name for fix in FIXES if fix.name in names and plan(fix, folder).present]
+        reformatted = {entry.fix for entry in entries if entry.hunks} - recorded.keys()
+        if left and (reformatted.intersection(left) or recorded.keys().isdisjoint(names)):
+            raise TreeError(
+                f"{left[0]} is in the tree, but not as this command wrote it. If it came from a "
+                "patch file, undo it with `git revert`, `git apply -R` or `patch -R -p1`"
+            )
+        kept = _recognised(_stages(folder, recorded.keys() - set(names)))
+        _warn_of_unsafe_subset(folder, kept)
+        _commit(folder, [undo.Entry.of(stage) for stage in kept], entries)
+    undone = [Row(name, "reversed") for name in recorded if name in names]
+    return undone + [Row(name, State.IN_SOURCE.value) for name in left if name not in recorded]
+
+
+@contextlib.contextmanager
+def _opened(folder: Folder, finish: bool) -> Iterator[None]:
+    try:
+        with transaction.locked(folder.root):
+            if finish:
+                transaction.finish(folder.root)
+            elif (folder.root / transaction.JOURNAL).exists():
+                raise TreeError("an earlier run was cut short: run `patch` on it to finish")
+            yield
+    except TreeError as error:
+        raise CheckpointFixError(f"{folder.root}: {error}") from None
+
+
+def _stages(folder: Folder, names: Collection[str]) -> list[Stage]:
+    return apply_fixes([fix for fix in FIXES if fix.name in names], folder, _HELPERS)
+
+
+def _recognised(stages: list[Stage]) -> list[Stage]:
+    if unknown := [stage for stage in stages if stage.state is State.UNRECOGNISED]:
+        reasons = "; ".join(
+            f"{stage.fix.name} is unrecognised: {stage.reason}" for stage in unknown
+        )
+        raise TreeError(f"{reasons}. Nothing was changed")
+    return stages
+
+
+def _warn_of_unsafe_subset(folder: Folder, stages: list[Stage]) -> None:
+    safe = State.IN_SOURCE, State.FIXED_UPSTREAM
+    for stage in stages:
+        for needed in (fix for fix in FIXES if fix.name in stage.fix.needs):
+            if plan(needed, folder).state not in safe:
+                warn(f"without {needed.name}, {stage.fix.name} turns a crash into silent drift")
+
+
+def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry]) -> None:
+    undo.write_record(folder, entries)
+    changes = folder.changes()
+    for path in changes:
+        if obstacle := transaction.unwritable(folder.root, path):
+            users = [
+                e.fix for e in entries + undone if path in (*e.helpers, *(h.path for h in e.hunks))
+            ]
+            raise TreeError(
+                f"{obstacle} is read-only, and {', '.join(dict.fromkeys(users)) or 'the record'} "
+                "must change it. Nothing was changed"
+            )
+    transaction.commit(folder.root, changes)
+
+
+def _rows(stages: list[Stage], pending: str) -> list[Row]:
+    return [
+        Row(stage.fix.name, pending, ", ".join(stage.files))
+        if stage.files
+        else Row(stage.fix.name, stage.state.value, stage.reason)
+        for stage in stages
+    ]

@@ -1,0 +1,1 @@
+"""Helpers that the checkpoint fixes of megatron-ckpt-fix call."""

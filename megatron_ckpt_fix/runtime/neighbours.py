@@ -1,0 +1,43 @@
+"""When a checkpoint is refused, finds the one to go back to."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import CheckpointFixError, Damaged
+from .layout import CONFIG
+from .stored import Stored
+
+_BUDGET = 256 << 20  # Every failing rank may read this much before it reports.
+
+
+@contextlib.contextmanager
+def naming_alternative(parent: Path, refused: Path | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise CheckpointFixError(f"{error}. {_advice(parent, refused)}") from error.__cause__
+
+
+def _advice(parent: Path, refused: Path | None) -> str:
+    for folder in _newest_first(parent):
+        if folder == refused:
+            continue
+        with contextlib.suppress(CheckpointFixError, OSError):  # Then that one is no use either.
+            if Stored(folder).verify(_BUDGET):
+                return f"The newest whole checkpoint beside it is {folder}"
+            return f"The newest checkpoint beside it whose files have their full size is {folder}"
+    return "No whole torch_dist checkpoint was found beside it: restore it from a backup"
+
+
+def _newest_first(parent: Path) -> list[Path]:
+    """By the number in the name, since a copy gets new times."""
+    found = []
+    with contextlib.suppress(OSError):
+        for folder in parent.iterdir():
+            with contextlib.suppress(OSError):
+                number = re.search(r"\d+$", folder.name)
+                written = (folder / CONFIG).stat().st_mtime
+                found.append((int(number[0]) if number else -1, written, folder))
+    return [folder for *_, folder in sorted(found, reverse=True)]

@@ -1,0 +1,60 @@
+"""Pairs an optimizer's parameter groups with the saved ones."""
+
+from collections import defaultdict
+from typing import Any
+
+from .report import warn
+
+Group = dict[str, Any]
+
+_KIND = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "is_dsa_indexer")
+_BOUNDS = ("max_lr", "min_lr")
+
+
+def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group]:
+    """The saved group for each live index. Groups of one kind pair up by their order.
+
+    Where the numbers of a kind differ, the model has changed, and Megatron's matching decides.
+    """
+    saved_by_kind = _by_kind(saved)
+    return {
+        index: saved[other]
+        for kind, indices in _by_kind(live).items()
+        if len(indices) == len(saved_by_kind[kind])
+        for index, other in zip(indices, saved_by_kind[kind], strict=True)
+    }
+
+
+def keep_configured_rates(wrapper: Any) -> None:
+    """Have later loads keep this job's learning-rate bounds."""
+    wrapper.keeps_configured_rates = True
+    for part in getattr(wrapper, "chained_optimizers", ()):
+        keep_configured_rates(part)
+
+
+def agree_on_rates(wrapper: Any, saved: list[Group]) -> None:
+    """Give live and saved groups the same bounds: this job's if it overrides, else the saved."""
+    live = wrapper.optimizer.param_groups
+    ignored = []
+    for index, stored in saved_counterparts(live, saved).items():
+        for name in _BOUNDS:
+            if name not in stored or live[index].get(name, stored[name]) == stored[name]:
+                continue
+            if getattr(wrapper, "keeps_configured_rates", False):
+                stored[name] = live[index][name]
+            else:
+                ignored.append(f"{name} {stored[name]}, not the configured {live[index][name]}")
+                live[index][name] = stored[name]
+    if ignored:
+        warn(
+            f"resuming with the checkpoint's {ignored[0]}. To change the learning rate, set "
+            "override_opt_param_scheduler, and build the scheduler before the load"
+        )
+
+
+def _by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:
+    indices = defaultdict(list)
+    for index, group in enumerate(groups):
+        # NeMo prefixes some of these with "pre_", and older checkpoints lack some.
+        indices[tuple(group.get(k, group.get(f"pre_{k}", False)) for k in _KIND)].append(index)
+    return indices

@@ -1,0 +1,70 @@
+"""Lets the ranks agree, so that none is left waiting for one that has failed."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import CheckpointFixError
+from .layout import SHARD, AnyPath
+
+_Value = TypeVar("_Value")
+
+
+def findings(finding: _Value, group: Any = None) -> list[_Value]:
+    """Those of all ranks that have one. As a rule none has, and that takes one small collective."""
+    size = dist.get_world_size(group) if dist.is_initialized() else 1
+    values = [finding] * size
+    if size > 1:
+        device = dist.distributed_c10d._get_object_coll_device(group)
+        count = torch.tensor(int(bool(finding)), device=device)
+        dist.all_reduce(count, group=group)
+        if count:
+            dist.all_gather_object(values, finding, group)
+    return [value for value in values if value]
+
+
+@contextlib.contextmanager
+def failing_together(group: Any = None) -> Iterator[None]:
+    """An error on one rank is raised on all. The block must hold no collective."""
+    try:
+        yield
+    except Exception as error:
+        findings(_as_text(error), group)
+        raise
+    if failures := findings("", group):
+        raise CheckpointFixError(failures[0])
+
+
+def from_first_rank(work: Callable[[], _Value]) -> _Value:
+    """Rank 0 does the work. Every rank gets its result, or its error."""
+    outcome: list[Any] = [(None, "rank 0 was interrupted")]
+    try:
+        if dist.get_rank() == 0:
+            outcome[0] = work(), ""
+    except Exception as error:
+        outcome[0] = None, _as_text(error)
+        raise
+    finally:
+        if dist.get_world_size() > 1:
+            dist.broadcast_object_list(outcome, src=0)
+    result: _Value
+    result, failure = outcome[0]
+    if failure:
+        raise CheckpointFixError(failure)
+    return result
+
+
+def own_files(folder: AnyPath) -> list[str]:
+    """The shards that this rank wrote, and on rank 0 the other files. Only rank 0 lists them."""
+    names = from_first_rank(lambda: sorted(os.listdir(folder)))
+    writers = (int(shard[1]) if (shard := SHARD.search(name)) else 0 for name in names)
+    return [name for name, writer in zip(names, writers, strict=True) if writer == dist.get_rank()]
+
+
+def _as_text(error: Exception) -> str:
+    kind = "" if isinstance(error, CheckpointFixError) else f"{type(error).__name__}: "
+    return f"rank {dist.get_rank() if dist.is_initialized() else 0} failed: {kind}{error}"

@@ -1,0 +1,49 @@
+"""Writes the sidecar at the end of a save. Each rank describes the files that it wrote."""
+
+import contextlib
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from . import sidecar
+from .errors import Damaged
+from .index import file_sizes
+from .layout import COMMON, INDEX, SHARD, SIDECAR, AnyPath, is_local
+from .ranks import failing_together, from_first_rank, own_files
+
+
+def seal(checkpoint: AnyPath, backend: str) -> None:
+    if not is_local(checkpoint) or backend != "torch_dist":
+        return
+    folder = Path(checkpoint)
+    names, entries = own_files(folder), {}
+    with failing_together():
+        for name in names:
+            if name in (INDEX, COMMON) or SHARD.search(name):
+                # An older save's broken leftover gets no entry, so no load will accept it.
+                with contextlib.suppress(Damaged):
+                    entries[name] = sidecar.describe(folder / name)
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.gather_object(entries, parts if dist.get_rank() == 0 else None)
+    from_first_rank(lambda: _write(folder, parts))
+
+
+def reseal_index(checkpoint: AnyPath) -> None:
+    """For when Megatron itself has rewritten the index."""
+    folder = Path(checkpoint)
+    if sidecar.is_expected(folder) and (folder / SIDECAR).exists():
+        files = sidecar.Sidecar(folder).files
+        sidecar.write(folder, files | {INDEX: sidecar.describe(folder / INDEX)})
+
+
+def _write(folder: Path, parts: list[dict[str, sidecar.Entry]]) -> None:
+    if all(parts[1:]) or _sees_every_shard(folder):
+        sidecar.write(folder, {name: entry for part in parts for name, entry in part.items()})
+
+
+def _sees_every_shard(folder: Path) -> bool:
+    """A rank without files may have had nothing to write, or may have a disk of its own."""
+    index = pickle.loads((folder / INDEX).read_bytes())  # This rank has just written it.
+    return all((folder / name).exists() for name in file_sizes(index))

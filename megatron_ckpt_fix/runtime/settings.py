@@ -1,0 +1,65 @@
+"""The `MEGATRON_CKPT_FIX_*` environment variables."""
+
+import os
+from collections.abc import Collection
+
+from .errors import CheckpointFixError
+
+DISABLE = "MEGATRON_CKPT_FIX_DISABLE"
+STRICT = "MEGATRON_CKPT_FIX_STRICT"
+ALLOW = "MEGATRON_CKPT_FIX_ALLOW"
+
+
+def strict() -> bool:
+    value = os.environ.get(STRICT, "").strip().lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value in ("", "0", "false", "no", "off"):
+        return False
+    raise CheckpointFixError(f"{STRICT}={os.environ[STRICT]!r} is neither on nor off: use 1 or 0")
+
+
+def allowed() -> set[str]:
+    names = {name.strip() for name in os.environ.get(ALLOW, "").split(",")} - {""}
+    return {_dotted(name, ALLOW) for name in names}
+
+
+def allow_globals(*classes_or_names: object) -> None:
+    """Trust these classes or functions, or their exact dotted names, when a checkpoint is loaded.
+
+    They are added to `MEGATRON_CKPT_FIX_ALLOW`, so child processes and patched trees see them too.
+    """
+    names = {_dotted(_name_of(each), "allow_globals") for each in classes_or_names}
+    os.environ[ALLOW] = ",".join(sorted(allowed() | names))
+
+
+def _name_of(item: object) -> str:
+    if isinstance(item, str):
+        return item.strip()
+    if not hasattr(item, "__qualname__"):
+        raise CheckpointFixError(f"allow_globals: {item!r} is not a class, a function or a name")
+    return f"{item.__module__}.{item.__qualname__}"
+
+
+def _dotted(name: str, where: str) -> str:
+    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+        raise CheckpointFixError(
+            f"{where}: {name!r} is not an exact dotted name, such as my_package.config.Settings"
+        )
+    return name
+
+
+def disabled(known: Collection[str]) -> set[str]:
+    return choose(os.environ.get(DISABLE, ""), known, DISABLE)
+
+
+def choose(text: str, known: Collection[str], where: str) -> set[str]:
+    """The names in a comma-separated list that a person typed; `all` means every known one."""
+    names = {"".join(name.split()).lower() for name in text.split(",")} - {""}
+    if unknown := sorted(names - {"all", *known}):
+        import difflib
+
+        close = difflib.get_close_matches(unknown[0], known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from all, {', '.join(known)}."
+        raise CheckpointFixError(f"{where}: unknown name {', '.join(map(repr, unknown))}. {hint}")
+    return set(known) if "all" in names else names

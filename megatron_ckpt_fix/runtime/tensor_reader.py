@@ -1,0 +1,50 @@
+"""Takes a stored chunk to the tensors that asked for it, with as few copies as can be.
+
+The copies and fresh pages that this saves pay for the CRC.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from .archive import Archive
+from .layout import INDEX
+from .unpickling import allocate, load_archive
+
+
+class TensorReader:
+    def __init__(self, planner: Any) -> None:
+        self._planner = planner
+        self._scratch = allocate(0)
+
+    def deliver(self, archive: Archive, shape: torch.Size, requests: list[Any]) -> None:
+        stored = None
+        for request in requests:
+            target = self._planner.resolve_tensor(request).detach()
+            if stored is None:
+                takes_all = len(requests) == 1 and target.shape == shape
+                memory = functools.partial(self._memory, target if takes_all else None)
+                stored = load_archive(archive, memory=memory)
+                if stored.shape != shape:
+                    raise archive.damaged(f"the shape is not the one that {INDEX} gives")
+            spans = zip(request.storage_offsets, request.lengths, strict=True)
+            part = stored[tuple(slice(start, start + length) for start, length in spans)]
+            if part.shape != target.shape:  # copy_ would broadcast.
+                raise archive.damaged(f"{part.shape} does not fit {request.dest_index.fqn}")
+            if not (_is_plain(target) and part.data_ptr() == target.data_ptr()):
+                target.copy_(part)
+            elif part.dtype != target.dtype or not part.is_contiguous():
+                target.copy_(part.clone())  # It was read into the target, in another layout.
+            self._planner.commit_tensor(request, target)
+
+    def _memory(self, target: torch.Tensor | None, size: int) -> torch.Tensor:
+        if target is not None and _is_plain(target) and 0 < size == target.nbytes:
+            return target.as_strided((target.numel(),), (1,)).view(torch.uint8)
+        if len(self._scratch) < size:
+            self._scratch = allocate(size)
+        return self._scratch[:size]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()

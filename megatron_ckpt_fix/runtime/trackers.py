@@ -1,0 +1,56 @@
+"""The loops' tracker file, and a load path that leads to no checkpoint."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from .errors import Damaged
+from .layout import CONFIG, STAGING, AnyPath, is_local
+from .neighbours import naming_alternative
+from .report import warn
+from .unfinished import refuse_unfinished
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+_LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
+
+
+def read_tracker(path: AnyPath, opened: Any) -> str:
+    """An iteration or `release`, however an editor or a shell has stored it."""
+    if not is_local(path):
+        return str(opened.read().strip())
+    content = Path(path).read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").strip().lower()
+    if re.fullmatch(r"[0-9]+|release", text):
+        return text
+    with naming_alternative(Path(os.path.abspath(path)).parent):
+        raise Damaged(
+            f"{path} {f'holds {text[:40]!a}' if text else 'is empty'}: write into it the number "
+            "of the iteration to resume from"
+        )
+
+
+def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | None) -> None:
+    """For a load path in which the loop has found no checkpoint."""
+    if not load or not is_local(load):
+        return
+    folder, outcome = Path(load), "training starts from scratch, or from a pretrained checkpoint"
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    iterations = [name for name in names if re.fullmatch(r"iter_\d+", name)]
+    if (iterations and step) or _LOADED_WITHOUT_TRACKER.intersection(names):
+        return
+    if iterations:
+        warn(
+            f"{load} holds {iterations[-1]} but no {_TRACKER}, so {outcome}. Write that file, or "
+            "remove the iteration if it is a first save that did not finish"
+        )
+    elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:
+        refuse_unfinished(folder)
+    elif re.fullmatch(r"iter_\d+", folder.name) and names:
+        warn(f"{load} is one iteration, so {outcome}. Load its parent folder, with a ckpt_step")
+    # A first launch loads from where it will save.
+    elif not save or os.path.realpath(load) != os.path.realpath(save):
+        state = "holds no checkpoint" if folder.exists() else "does not exist"
+        warn(f"the load path {load} {state}, so {outcome}")

@@ -1,0 +1,60 @@
+"""Decides which names a checkpoint may hold, and words the refusal."""
+
+import os
+from collections.abc import Iterable, Set
+from typing import Any
+
+import torch
+
+from . import settings
+from .allowlist import KNOWN, NESTING, OPTIMIZERS
+from .errors import CheckpointFixError
+from .pickle_scan import UNSEEN
+
+
+class Untrusted(CheckpointFixError):
+    """A pickle names something that is not on the allowlist."""
+
+    names: frozenset[str] = frozenset()
+
+
+def opted_out() -> bool:
+    return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")
+
+
+def trusted_by_torch(name: str) -> Any:
+    """What a weights-only load would take the name for, or None."""
+    if (found := torch._weights_only_unpickler._get_allowed_globals().get(name)) is not None:
+        return found
+    for entry in torch.serialization.get_safe_globals():
+        item, alias = entry if isinstance(entry, tuple) else (entry, None)
+        if name == (alias or f"{item.__module__}.{item.__qualname__}"):
+            return item
+    return None
+
+
+def untrusted(names: Iterable[str]) -> set[str]:
+    if opted_out():
+        return set()
+    others = set(names).difference(KNOWN, OPTIMIZERS, NESTING, settings.allowed())
+    return {name for name in others if trusted_by_torch(name) is None}
+
+
+def refusal(where: object, names: Set[str]) -> Untrusted:
+    error = Untrusted(f"{where} was not loaded, since it {complaint(names)}")
+    error.names = frozenset(names)
+    return error
+
+
+def complaint(names: Set[str]) -> str:
+    if UNSEEN in names:
+        return (
+            "holds a pickle that cannot be inspected, and so could call anything. If you trust it, "
+            "set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
+        )
+    line = ",".join(sorted({*settings.allowed(), *names}))
+    shown = line if line.replace(",", "_").replace(".", "_").isidentifier() else ascii(line)
+    return (
+        f"names what is not on the allowlist: {', '.join(map(ascii, sorted(names)))}. A pickle can "
+        f"call whatever it names. If you trust it, set {settings.ALLOW}={shown}"
+    )

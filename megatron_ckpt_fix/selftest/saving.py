@@ -1,0 +1,125 @@
+"""Saves and loads the job in the way, and in the order, that Megatron's training loops do."""
+
+import importlib
+import importlib.util
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+from .job import Job
+from .scenarios import DEFAULT, LEGACY
+
+_OWN_QUEUE = "megatron.core.dist_checkpointing.strategies.async_utils"
+_NVRX_QUEUE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+
+
+def asynchronous_saving() -> tuple[Any, dict[str, str]]:
+    """The queue's class, and the options for `save`. From 0.20.1 only nvidia-resiliency-ext's."""
+    if not importlib.util.find_spec(_OWN_QUEUE):
+        return importlib.import_module(_NVRX_QUEUE).AsyncCallsQueue, {}
+    has_choice = "async_strategy" in inspect.signature(dist_checkpointing.save).parameters
+    options = {"async_strategy": "mcore"} if has_choice else {}
+    return importlib.import_module(_OWN_QUEUE).AsyncCallsQueue, options
+
+
+def save(job: Job, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    dist.barrier()
+    scenario = job.scenario
+    if scenario.format == LEGACY:
+        state = _state(job, job.gpt.state_dict(), job.optimizer.state_dict(), _random_state())
+        if scenario.distributed:
+            job.optimizer.save_parameter_state(_parameter_state_file(folder))
+        torch.save(state, folder / f"rank{dist.get_rank()}.pt")
+        return
+    content = {} if scenario.format == DEFAULT else {"distrib_optim_sharding_type": scenario.format}
+    metadata = content if scenario.shared_metadata else dict(content)
+    options: dict[str, Any] = {
+        "content_metadata": content,
+        "validate_access_integrity": not scenario.shared_metadata,
+    }
+    if scenario.cached_plan:
+        options["sharded_strategy"] = TorchDistSaveShardedStrategy(
+            "torch_dist", 1, cached_metadata=True
+        )
+        (folder / "earlier").mkdir(exist_ok=True)
+        dist_checkpointing.save(
+            _sharded_state(job, metadata, False, False), str(folder / "earlier"), **options
+        )
+    state = _sharded_state(job, metadata, False, not scenario.weights_only)
+    if not scenario.asynchronous:
+        dist_checkpointing.save(state, str(folder), **options)
+        return
+    queue_class, choice = asynchronous_saving()
+    queue = queue_class(persistent=False)
+    queue.schedule_async_request(
+        dist_checkpointing.save(state, str(folder), async_sharded_save=True, **options, **choice)
+    )
+    queue.maybe_finalize_async_calls(blocking=True)
+
+
+def load(job: Job, folder: Path, random: bool = True) -> None:
+    """Random streams belong to ranks, so another layout leaves them out."""
+    scenario = job.scenario
+    if scenario.format == LEGACY:
+        state = torch.load(folder / f"rank{dist.get_rank()}.pt", "cpu", weights_only=True)
+    else:
+        common = dist_checkpointing.load_common_state_dict(str(folder))
+        metadata = common.get("content_metadata", {})
+        template = _sharded_state(job, metadata, scenario.is_loading, not scenario.weights_only)
+        if not random:
+            del template["random"]
+        state = dist_checkpointing.load(template, str(folder))
+    job.gpt.load_state_dict(state["model"])
+    if scenario.weights_only:
+        job.optimizer.reload_model_params()
+    else:
+        job.optimizer.load_state_dict(state["optimizer"])
+        if scenario.format == LEGACY and scenario.distributed:
+            job.optimizer.load_parameter_state(_parameter_state_file(folder))
+    job.scheduler.load_state_dict(state["scheduler"])
+    if not random:
+        return
+    torch.set_rng_state(state["random"]["host"])
+    torch.cuda.set_rng_state(state["random"]["device"])
+    tensor_parallel.get_cuda_rng_tracker().set_states(state["random"]["tracker"])
+
+
+def _sharded_state(
+    job: Job, metadata: dict[str, Any], is_loading: bool, with_optimizer: bool
+) -> dict[str, Any]:
+    # From 0.16 the model adds this itself, if the caller has not.
+    metadata["dp_cp_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    model = job.gpt.sharded_state_dict(metadata=metadata)
+    optimizer = None
+    if with_optimizer:
+        optimizer = job.optimizer.sharded_state_dict(
+            {"model": model}, is_loading=is_loading, metadata=metadata
+        )
+    random = ShardedObject("random", _random_state(), (dist.get_world_size(),), (dist.get_rank(),))
+    return _state(job, model, optimizer, random)
+
+
+def _state(job: Job, model: Any, optimizer: Any, random: Any) -> dict[str, Any]:
+    scheduler = job.scheduler.state_dict()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "random": random}
+
+
+def _random_state() -> dict[str, Any]:
+    return {
+        "host": torch.get_rng_state(),
+        "device": torch.cuda.get_rng_state(),
+        "tracker": tensor_parallel.get_cuda_rng_tracker().get_states(),
+    }
+
+
+def _parameter_state_file(folder: Path) -> str:
+    # Expert parallelism makes each data-parallel rank the first of some group.
+    owner = parallel_state.get_model_parallel_group().rank()
+    return str(folder / f"parameters{owner}-{parallel_state.get_expert_model_parallel_rank()}.pt")

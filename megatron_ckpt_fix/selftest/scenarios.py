@@ -1,0 +1,123 @@
+"""The configurations that the selftest runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+STEPS = 8
+
+Adam = Literal["native", "fused"]
+
+FULLY = "fully_reshardable"
+GATHERED = "dp_zero_gather_scatter"
+LEGACY = "legacy"
+DEFAULT = "default"  # The metadata names no format.
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int = 2
+    hidden: int = 32
+    ffn: int | None = None
+    heads: int = 4
+    kv_heads: int | None = None
+    head_size: int | None = None
+    vocabulary: int = 128
+    qwen: bool = False  # RMSNorm, gated MLP, rotary positions and no biases.
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    adam: Adam
+    format: str = "dp_reshardable"
+
+    # The job.
+    shape: Shape = field(default_factory=Shape)
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    experts: bool = False  # Spread over the data-parallel ranks.
+    precision: Literal["bf16", "fp16", "fp32"] = "bf16"
+    tied: bool = False
+    special: Literal["", "fp32", "frozen", "unused"] = ""  # What a few parameters are.
+    bucket_size: int | None = None
+    overlap: bool = False  # Of the weights' all-gather.
+    sgd: bool = False
+    muon: Literal["", "whole", "layerwise"] = ""  # "layerwise" gives each matrix one owning rank.
+    distributed: bool = True
+    offload: float | None = None  # The fraction that is updated on the host.
+    precision_aware: bool = False
+    remainders: bool = True
+    decoupled_lr: bool = False
+
+    # The saves.
+    stops: tuple[int, ...] = (4,)  # The steps after which it is saved and resumed.
+    asynchronous: bool = False
+    shared_metadata: bool = False  # One dict serves as `metadata` and `content_metadata`.
+    cached_plan: bool = False  # The same strategy has saved the weights alone before.
+
+    # The resumes.
+    before_load: Literal["", "update", "train"] = ""  # "train" advances the scheduler too.
+    is_loading: bool = True  # What the load template is built with.
+    weights_only: bool = False
+    configured: Literal["", "new lr", "other decay"] = ""
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.pp
+
+
+def _offload(name: str, fraction: float, adam: Adam = "fused", **options: object) -> Scenario:
+    fields = {"offload": fraction, "precision_aware": True, **options}
+    return Scenario(name, adam, **fields)  # type: ignore[arg-type]
+
+
+SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        Scenario("control", "fused"),
+        Scenario("native", "native"),
+        Scenario("native-stepped", "native", before_load="update"),
+        Scenario("native-unflagged", "native", is_loading=False),
+        Scenario("native-dp2", "native", dp=2),
+        Scenario("native-fully-tp2", "native", FULLY, tp=2),
+        Scenario("native-gathered-dp2-stepped", "native", GATHERED, dp=2, before_load="update"),
+        Scenario("native-legacy", "native", LEGACY),
+        _offload("native-offload", 1.0, "native"),
+        _offload("native-offload-half-fully", 0.5, "native", format=FULLY),
+        Scenario("shared-metadata", "fused", shared_metadata=True),
+        _offload("offload", 1.0),
+        _offload("offload-fully", 1.0, format=FULLY),
+        _offload("offload-gathered", 1.0, format=GATHERED),
+        _offload("offload-half-tp2", 0.5, tp=2),
+        _offload("offload-half-fully-dp2", 0.5, format=FULLY, dp=2),
+        _offload("offload-half-gathered-stepped", 0.5, format=GATHERED, before_load="update"),
+        _offload("offload-half-legacy", 0.5, format=LEGACY),
+        _offload("offload-zero", 0.0),
+        _offload("offload-plain-gathered", 0.5, format=GATHERED, precision_aware=False),
+        _offload(
+            "offload-plain-weights", 1.0, precision_aware=False, weights_only=True, stops=(0,)
+        ),
+        Scenario("buckets-fully", "fused", FULLY, bucket_size=1000),
+        Scenario("small-buckets-dp3", "fused", dp=3, bucket_size=1),
+        Scenario("tied-pp2", "fused", pp=2, tied=True),
+        Scenario("overlap-dp2", "fused", dp=2, overlap=True),
+        Scenario("fp32-params", "fused", special="fp32"),
+        Scenario("native-fp32-params-undistributed", "native", special="fp32", distributed=False),
+        Scenario("native-default-format", "native", DEFAULT),
+        Scenario("precise", "fused", precision_aware=True),
+        Scenario("precise-fully", "fused", FULLY, precision_aware=True),
+        Scenario("cached-plan", "fused", cached_plan=True),
+        Scenario("unflagged", "fused", is_loading=False),
+        Scenario("native-step-zero-legacy", "native", LEGACY, stops=(0,)),
+        Scenario("native-step-zero-undistributed", "native", distributed=False, stops=(0,)),
+        Scenario("sgd", "native", sgd=True, distributed=False),
+        Scenario("decoupled-lr", "native", distributed=False, decoupled_lr=True),
+        Scenario("new-lr", "native", distributed=False, configured="new lr"),
+        Scenario("other-decay", "native", distributed=False, configured="other decay"),
+        Scenario("rollback", "native", distributed=False, before_load="train"),
+    )
+}
+
+# What a plain `selftest` runs, to stay under a minute or so.
+COMMON = [*list(SCENARIOS)[: list(SCENARIOS).index("offload-zero")], "buckets-fully", "unflagged"]
