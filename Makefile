@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WITH_TE = PYTHONPATH=$$($(BIN)/python -m tools.releases)
+
+.PHONY: demo test lint matrix loops patches image-test sweep faults pretrained full-size benchmark
+
+demo: .venv/installed
+	$(BIN)/megatron-ckpt-fix selftest
+
+test: lint
+	$(BIN)/pytest -n2 --dist=loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# RELEASES="0.16.1 0.21.0" runs only those.
+matrix: .venv/installed
+	$(BIN)/nox --reuse-venv=yes --stop-on-first-error -- $(RELEASES)
+
+# The real training loops. RELEASES chooses here too.
+loops: .venv/installed
+	$(BIN)/nox --session loops -- $(RELEASES)
+
+patches: .venv/installed
+	$(BIN)/python -m tools.patches
+
+image-test: .venv/installed
+	bash docker/test-image.sh
+
+sweep: .venv/installed
+	$(BIN)/nox --session sweep -- $(RELEASES)
+
+faults: .venv/installed
+	$(BIN)/nox --session faults -- $(RELEASES)
+
+pretrained: .venv/installed
+	$(BIN)/nox --session pretrained
+
+full-size: .venv/installed
+	$(BIN)/python -m tools.full_size
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/startup.py
+	$(WITH_TE) $(BIN)/python benchmarks/load_memory.py
+	$(BIN)/python benchmarks/save_and_load.py
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 megatron-core==0.16.1 --editable '.[dev]'
+	touch $@

@@ -1,0 +1,146 @@
+"""`make matrix`: every scenario on every supported release, and the tables made from that."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tools import releases
+
+nox.options.default_venv_backend = "venv"
+nox.options.error_on_missing_interpreters = True
+
+if shutil.which("pyenv"):  # Its shims answer only for the versions that are selected.
+    installed = subprocess.check_output(["pyenv", "versions", "--bare"], text=True).split()
+    os.environ["PYENV_VERSION"] = ":".join(installed)
+
+
+@nox.session(python=sorted(set(releases.PYTHON.values())))
+def matrix(session: nox.Session) -> None:
+    """Torch is large, so releases share an environment and each has only a folder of its own."""
+    if unknown := set(session.posargs) - releases.PYTHON.keys():
+        session.error(f"{', '.join(unknown)}: choose from {', '.join(releases.PYTHON)}")
+    chosen = [r for r in session.posargs or releases.PYTHON if releases.PYTHON[r] == session.python]
+    if not chosen:
+        session.skip("no release was chosen for this Python")
+    session.install(*releases.SHARED, "pytest", "pytest-xdist", "hypothesis", "--editable", ".")
+    python = str(Path(session.bin, "python"))
+    fused = releases.unpack(python, releases.TRANSFORMER_ENGINE)
+    releases.RESULTS.mkdir(parents=True, exist_ok=True)
+    for release in chosen:
+        megatron = _megatron(python, release)
+        env = _path(*megatron)
+        if earlier := [r for r in releases.PYTHON if r < release]:
+            env["PREVIOUS_MEGATRON"] = str(releases.unpack(python, f"megatron-core=={earlier[-1]}"))
+        if not session.run("pytest", "-q", "-n2", "--dist=loadfile", "-m", "release", env=env):
+            continue  # With --install-only, the recorded results must stay.
+        _record(session, release, "doctor", env)
+        _record(session, release, "selftest", _path(*megatron, fused))
+
+
+@nox.session(python=False)
+def tables(session: nox.Session) -> None:
+    if session.posargs:
+        session.skip("the tables need every release")
+    session.run(sys.executable, "-m", "tools.tables")
+
+
+@nox.session(python=False, default=False)
+def loops(session: nox.Session) -> None:
+    """`make loops`: tests/loops, in the matrix's environments, with a folder for each extra."""
+    known = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
+    for release, python, base in _environments(session, session.posargs or known, known):
+        for test, extras in _loop_tests(python, release).items():
+            session.log(f"{test} on megatron-core {release}")
+            session.run(
+                python, "-m", "pytest", "-q", f"tests/loops/{test}", env=_path(*base, *extras)
+            )
+
+
+@nox.session(python=False, default=False)
+def pretrained(session: nox.Session) -> None:
+    """`make pretrained`: downloads a model, and resumes it in Megatron-Bridge."""
+    for release, python, base in _environments(session, [releases.WITH_PRETRAINED]):
+        env = _path(*base, *_loop_tests(python, release)["test_bridge.py"])
+        session.run(python, "-m", "pytest", "-qs", "tests/loops/test_pretrained.py", env=env)
+
+
+@nox.session(python=False, default=False)
+def sweep(session: nox.Session) -> None:
+    """`make sweep`: every row, with the packages that Muon and asynchronous saves need."""
+    for release, python, base in _environments(session, session.posargs or releases.PYTHON):
+        extras = releases.unpack_resiliency(python, release)
+        if releases.PYTHON[release] == "3.12":
+            extras += [releases.unpack(python, wheel) for wheel in releases.MUON]
+        session.log(f"megatron-core {release}")
+        command = "-m", "megatron_ckpt_fix", "selftest", "--sweep"
+        session.run(python, *command, env=_path(*base, *extras))
+
+
+@nox.session(python=False, default=False)
+def faults(session: nox.Session) -> None:
+    """`make faults`: the whole fault campaign, of which the matrix runs a sample."""
+    for release, python, base in _environments(session, session.posargs or releases.WITH_SERIES):
+        session.log(f"megatron-core {release}")
+        command = "-m", "pytest", "-qs", "tests/test_faults.py", "--all-faults"
+        session.run(python, *command, env=_path(*base))
+
+
+def _environments(
+    session: nox.Session, chosen: Collection[str], known: Collection[str] = releases.PYTHON
+) -> Iterator[tuple[str, str, list[Path]]]:
+    """Each release, the matrix's Python for it, and the folders to put on its path."""
+    if unknown := set(chosen) - set(known):
+        session.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
+    install = "--reuse-venv=yes", "--install-only", "--session", "matrix", "--", *chosen
+    session.run(sys.executable, "-m", "nox", *install)
+    for release in chosen:
+        name = f"matrix-{releases.PYTHON[release].replace('.', '-')}"
+        python = str(releases.REPOSITORY / ".nox" / name / "bin" / "python")
+        fused = releases.unpack(python, releases.TRANSFORMER_ENGINE)
+        yield release, python, [*_megatron(python, release), fused]
+
+
+def _megatron(python: str, release: str) -> list[Path]:
+    wheels = f"megatron-core=={release}", *releases.ALSO.get(release, ())
+    return [releases.unpack(python, wheel) for wheel in wheels]
+
+
+def _path(*folders: Path) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def _loop_tests(python: str, release: str) -> dict[str, list[Path]]:
+    """The test files for a release, and the further folders that each needs."""
+    tests: dict[str, list[Path]] = {}
+    if release in releases.WITH_MEGATRON_LM:
+        tests["test_megatron_lm.py"] = []
+    if release in releases.BRIDGE:
+        bridge, transformers = releases.BRIDGE[release]
+        tests["test_bridge.py"] = [
+            releases.unpack(python, f"megatron-bridge=={bridge}"),
+            releases.install_apart(python, f"transformers=={transformers}", "hydra-core", "six"),
+        ]
+        if releases.PYTHON[release] == "3.11":  # Its torch is the CPU build, which lacks triton.
+            tests["test_bridge.py"].append(releases.unpack(python, "triton==3.7.1"))
+    if release in releases.WITH_RAY:
+        tests["test_ray.py"] = [releases.install_apart(python, releases.WITH_RAY[release])]
+    return tests
+
+
+def _record(session: nox.Session, release: str, command: str, env: dict[str, str]) -> None:
+    report = releases.RESULTS / f"{release}-{command}.json"
+    scope = ["all"] if command == "selftest" else []
+    try:
+        with report.open("w") as file:
+            session.run(
+                "megatron-ckpt-fix", command, *scope, "--json", env=env, stdout=file, stderr=None
+            )
+    except nox.command.CommandFailed:
+        print(report.read_text())
+        raise

@@ -1,0 +1,131 @@
+"""Megatron-Bridge's own `pretrain`, on the installed megatron-core."""
+
+import importlib.metadata
+import json
+from pathlib import Path
+
+import bad_checkpoints
+import pytest
+from resumes import EXACT, FIXED, LOADER, RNG, STOCK, Runs
+from support import at_least, command, copy_megatron, snapshot
+
+BRIDGE = importlib.metadata.distribution("megatron-bridge")
+ROUNDING = "bridge-rounds-offload-masters"
+FAULTS = {
+    ROUNDING: BRIDGE.version == "0.6.2",
+    LOADER: not at_least(BRIDGE.version, "0.8.0"),
+    RNG: True,  # In 0.8.0 it only reads, or warns of, older checkpoints and other formats.
+    "train-state-read-unchecked": True,
+    "tracker-written-in-place": True,
+    "tracker-misread": True,
+    "failed-load-exits-zero": True,
+    "wrong-load-path-starts-fresh": True,
+    "save-overwrites-in-place": True,
+}
+
+
+def new_runs(adam, folder):
+    return Runs("bridge_pretrain.py", "megatron.bridge.training.train", adam, folder)
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    runs = new_runs("native", tmp_path_factory.mktemp("native"))
+    runs.save("plain", FIXED)
+    runs.save("plain-stock", STOCK)
+    runs.resume("fixed", "plain", FIXED)
+    runs.resume("stock", "plain-stock", STOCK)
+    runs.resume("loader", "plain", LOADER)
+    runs.add_random_streams("uneven")
+    bad_checkpoints.add_runs(runs, "plain", has_train_state=True)
+    return runs.run()
+
+
+@pytest.fixture(scope="module")
+def offloaded(tmp_path_factory):
+    runs = new_runs("fused", tmp_path_factory.mktemp("offloaded"))
+    for fraction in ("1.0", "0.5"):
+        runs.save(fraction, FIXED, "--offload", fraction)
+        runs.resume(f"{fraction}-fixed", fraction, FIXED)
+    runs.resume("stock", "0.5", STOCK)
+    runs.resume("rounding", "0.5", ROUNDING)
+    if FAULTS[ROUNDING]:
+        runs.resume("weights-only", "0.5", FIXED, "--finetune")
+        runs.resume("weights-only-stock", "0.5", STOCK, "--finetune")
+    return runs.run()
+
+
+class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
+    @pytest.fixture
+    def bad(self, native):
+        return native
+
+    @pytest.fixture
+    def has_train_state(self):
+        return True
+
+
+def test_exact_with_the_import(native):
+    assert native.verdict("fixed") == EXACT
+    assert native.warnings("plain") == native.warnings("fixed") == []
+
+
+def test_stock_trains_alike_and_cannot_resume(native):
+    assert native.ranks("plain")[0]["steps"] == native.ranks("plain-stock")[0]["steps"]
+    assert "AssertionError in state_dict" in native.verdict("stock")
+
+
+def test_the_data_loader_fix_is_needed(native):
+    assert native.verdict("loader") == ({"random streams"} if FAULTS[LOADER] else EXACT)
+
+
+def test_each_rank_gets_its_own_random_streams(native):
+    native.check_random_streams("uneven", not at_least(BRIDGE.version, "0.8.0"))
+
+
+@pytest.mark.parametrize("fraction", ["1.0", "0.5"])
+def test_offload_is_exact_with_the_import(fraction, offloaded):
+    assert offloaded.verdict(f"{fraction}-fixed") == EXACT
+
+
+def test_offload_drifts_on_stock(offloaded):
+    if at_least(BRIDGE.version, "0.8.0"):
+        assert offloaded.verdict("stock") == EXACT
+    else:
+        assert offloaded.verdict("stock") >= {"weights", "steps"}
+
+
+def test_the_rounding_fix_is_needed(offloaded):
+    if FAULTS[ROUNDING]:
+        assert offloaded.verdict("rounding") >= {"master weights"}
+    else:
+        assert offloaded.verdict("rounding") == EXACT
+
+
+@pytest.mark.skipif(not FAULTS[ROUNDING], reason="the fix leaves this release alone")
+def test_a_load_of_weights_alone_still_refreshes_the_masters(offloaded):
+    ours, stock = offloaded.ranks("weights-only"), offloaded.ranks("weights-only-stock")
+    assert ours[0]["steps"] == stock[0]["steps"] != offloaded.ranks("0.5")[0]["steps"]
+
+
+def test_doctor_tells_what_a_job_will_see(native):
+    states = json.loads(command("doctor", "--json").stdout)["fixes"]
+    in_job = native.ranks("fixed")[0]["status"]
+    for fix, has_fault in FAULTS.items():
+        assert states[fix] == ("applied" if has_fault else "fixed-upstream")
+        assert in_job[fix] == states[fix]
+
+
+def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
+    tree = copy_megatron(Path(BRIDGE.locate_file("")), tmp_path / "tree", bytecode=False)
+    stock = snapshot(tree)
+    done = command("patch", tree, "--json")
+    states = {fix: "patched" if has else "fixed-upstream" for fix, has in FAULTS.items()}
+    assert json.loads(done.stdout)["fixes"] == states
+    patched = copy_megatron(tree, tmp_path / "patched")
+    assert command("patch", tree, "--reverse").returncode == 0 and snapshot(tree) == stock
+
+    runs = new_runs("fused", tmp_path)
+    runs.save("straight", STOCK, ranks=2, uneven=True)
+    runs.resume("resumed", "straight", STOCK)
+    assert runs.run(path=[patched]).verdict("resumed") == EXACT

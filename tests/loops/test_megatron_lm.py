@@ -1,0 +1,109 @@
+"""Megatron-LM's own `pretrain`, from the installed wheel."""
+
+import bad_checkpoints
+import pytest
+from resumes import EXACT, FIXED, LOADER, STOCK, Runs
+from support import at_least, command, copy_megatron
+
+OVERRIDE = "--override-opt-param-scheduler"
+
+
+def new_runs(folder, adam="native"):
+    return Runs("megatron_lm_pretrain.py", "megatron.training.training", adam, folder)
+
+
+@pytest.fixture(scope="module")
+def has_train_state(release):
+    return at_least(release, "0.21.0")  # 0.20.1 writes one, but resumes without it.
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, has_train_state):
+    runs = new_runs(tmp_path_factory.mktemp("lm"))
+    runs.save("plain", FIXED)
+    runs.save("plain-stock", STOCK)
+    runs.resume("fixed", "plain", FIXED)
+    runs.resume("stock", "plain-stock", STOCK)
+    runs.resume("loader", "plain", LOADER)
+    runs.add_random_streams("torch_dist", "--dist-ckpt-optim-fully-reshardable")
+    runs.add_random_streams("torch", "--ckpt-format", "torch")
+    runs.resume("fewer-ranks", "torch_dist", FIXED, ranks=1)
+    runs.resume("ckpt-step", "torch", "legacy-ckpt-step-ignored")
+    runs.save("decoupled", FIXED, "--decoupled-lr", "3e-3")
+    runs.resume("override", "decoupled", FIXED, OVERRIDE)
+    runs.resume("override-off", "decoupled", "override-erases-group-rates", OVERRIDE)
+    bad_checkpoints.add_runs(runs, "plain", has_train_state)
+    flipped = bad_checkpoints.AT_STEP_3 | {"iter_*/*/model_optim_rng.pt": "flip"}
+    runs.resume_latest("legacy-flip", "torch", "torch", FIXED, flipped)
+    runs.resume_latest("legacy-flip-off", "torch", "torch", "legacy-files-read-unchecked", flipped)
+    return runs.run()
+
+
+class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
+    @pytest.fixture
+    def bad(self, runs):
+        return runs
+
+
+def test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error(runs):
+    assert runs.ranks("legacy-flip-off")
+    assert runs.results["legacy-flip"].endswith("The checkpoint could not be loaded.")
+    (log,) = runs.folder.glob("legacy-flip-????????/0.log")
+    assert "model_optim_rng.pt is damaged" in log.read_text()
+
+
+def test_exact_with_the_import(runs):
+    assert runs.verdict("fixed") == EXACT
+    assert runs.warnings("plain") == runs.warnings("fixed") == []
+
+
+def test_stock_trains_alike_and_cannot_resume(runs):
+    assert runs.ranks("plain")[0]["steps"] == runs.ranks("plain-stock")[0]["steps"]
+    assert "AssertionError in state_dict" in runs.verdict("stock")
+
+
+def test_the_data_loader_fix_is_needed(runs, release):
+    assert runs.verdict("loader") == (EXACT if at_least(release, "0.20.1") else {"random streams"})
+
+
+@pytest.mark.parametrize("format", ["torch_dist", "torch"])
+def test_each_rank_gets_its_own_random_streams(format, runs, release):
+    runs.check_random_streams(format, format == "torch" or not at_least(release, "0.20.1"))
+
+
+def test_the_ckpt_step_fix_is_needed(runs, release):
+    steps_left = len(runs.ranks("ckpt-step")[0]["steps"])
+    assert steps_left == (3 if at_least(release, "0.21.0") else 0)
+
+
+def test_an_override_keeps_a_decoupled_rate(runs, release):
+    assert runs.verdict("override") == EXACT
+    if at_least(release, "0.20.1"):
+        assert runs.verdict("override-off") >= {"learning rate", "weights"}
+
+
+def test_offload_is_exact_with_the_import(tmp_path, release):
+    runs = new_runs(tmp_path, "fused")
+    offload = "--optimizer-cpu-offload", "--optimizer-offload-fraction", "0.5"
+    runs.save("straight", FIXED, "--use-precision-aware-optimizer", *offload)
+    runs.resume("fixed", "straight", FIXED)
+    runs.resume("stock", "straight", STOCK)
+    assert runs.run().verdict("fixed") == EXACT
+    assert (runs.verdict("stock") == EXACT) == at_least(release, "0.21.0")
+
+
+def test_another_number_of_ranks_loads_with_a_warning(runs, release):
+    if at_least(release, "0.20.1"):  # These leave the random state out themselves.
+        assert runs.warnings("fewer-ranks") == []
+    else:
+        (warning,) = runs.warnings("fewer-ranks")
+        assert "of 2 ranks, and the job has 1" in warning
+
+
+def test_a_patched_tree_is_exact_with_the_plugin_off(megatron_root, tmp_path):
+    tree = copy_megatron(megatron_root, tmp_path / "tree")
+    assert command("patch", tree).returncode == 0
+    runs = new_runs(tmp_path)
+    runs.save("straight", STOCK, ranks=2, uneven=True)
+    runs.resume("resumed", "straight", STOCK)
+    assert runs.run(path=[tree]).verdict("resumed") == EXACT

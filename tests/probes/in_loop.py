@@ -1,0 +1,81 @@
+"""Runs an example's training loop several times, in new processes, and prints each one's trace."""
+
+import functools
+import gc
+import importlib
+import inspect
+import json
+import logging
+import random
+import runpy
+import sys
+from pathlib import Path
+
+import loop_mishaps
+import numpy
+import on_cpu
+import torch
+import torch.distributed as dist
+
+from megatron_ckpt_fix import status
+from megatron_ckpt_fix.selftest.fingerprint import _digest, fingerprint
+from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
+
+
+def train(module, words, uneven, die_on):
+    """Neither loop has a callback in every release, so this watches its `train_step`."""
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    loop = importlib.import_module(module)
+    train_step, steps, losses, warnings = loop.train_step, [], [], []
+
+    def draw():
+        for _ in range(dist.get_rank()):  # As with sampling, or batches of unequal length.
+            random.random(), numpy.random.rand(), torch.rand(1), torch.rand(1, device="cuda")
+            with get_cuda_rng_tracker().fork():
+                torch.rand(1, device="cuda")
+
+    def watched(*args, **kwargs):
+        given = inspect.signature(train_step).bind(*args, **kwargs).arguments
+        model, optimizer = torch.nn.ModuleList(given["model"]), given["optimizer"]
+        if uneven:
+            draw()
+        result = train_step(*args, **kwargs)
+        streams = random.getstate(), numpy.random.get_state()[1:3], torch.get_rng_state()
+        device = torch.cuda.get_rng_state(), *get_cuda_rng_tracker().get_states().values()
+        state = fingerprint(model, optimizer, list(result[0].values()))
+        state["random streams"] = _digest([*streams, *device])
+        steps.append(state)
+        losses.extend(map(float, result[0].values()))
+        return result
+
+    loop.train_step = watched
+    handler = logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("megatron_ckpt_fix").addHandler(handler)
+    dist.destroy_process_group = lambda *args, **kwargs: None  # The launcher needs it to the end.
+    if die_on:
+        loop_mishaps.die_on_second_write(die_on)
+    seen = {"not durable": loop_mishaps.watch_syncs()}
+    on_cpu.run_script(words)
+    return seen | {"steps": steps, "losses": losses, "warnings": warnings, "status": status()}
+
+
+if __name__ == "__main__":
+    adam, script, module, folder, runs = sys.argv[1:]
+    on_cpu.prepare(adam)
+    runpy.run_path(script)  # Only its imports, once for all the runs.
+    status()
+    gc.freeze()
+    launcher = Launcher(adam, False, Path(folder), fork=True, timeout=300)
+    results = {}
+    for label, run in json.loads(runs).items():
+        if "spoil" in run:
+            loop_mishaps.spoil(*run["spoil"])
+        words = [script, *run["options"]]
+        work = functools.partial(train, module, words, run["uneven"], run["die_on"])
+        try:
+            results[label] = launcher.run(work, run["ranks"], run["disable"], label)
+        except RankFailed as error:
+            results[label] = str(error)
+    print(json.dumps(results))

@@ -1,0 +1,85 @@
+"""Saves checkpoints, or resumes them under another layout or release and compares the state."""
+
+import dataclasses
+import functools
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from megatron_ckpt_fix import status
+from megatron_ckpt_fix.selftest import machine
+from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
+from megatron_ckpt_fix.selftest.scenarios import FULLY, Scenario
+
+
+def dump(job, folder):
+    """In the one format whose tensors do not depend on the layout."""
+    from megatron_ckpt_fix.selftest import saving
+
+    job.scenario = dataclasses.replace(job.scenario, format=FULLY)
+    saving.save(job, folder)
+
+
+def save(scenario, folder):
+    from megatron_ckpt_fix.selftest import saving
+    from megatron_ckpt_fix.selftest.job import Job
+
+    job = Job(scenario, seed=1)
+    for step in (1, 2):
+        job.train_step(step)
+    saving.save(job, folder / "saved")
+    dump(job, folder / "expected")
+
+
+def load(scenario, folder, into):
+    from megatron_ckpt_fix.selftest import saving
+    from megatron_ckpt_fix.selftest.job import Job
+
+    job = Job(scenario, seed=2)
+    saving.load(job, folder / "saved", random=False)
+    dump(job, folder / into)
+
+
+def differences(first, second):
+    from megatron.core import dist_checkpointing
+
+    def read(folder):
+        groups = dist_checkpointing.load_common_state_dict(str(folder))["optimizer"]["optimizer"]
+        settings = sorted((g["step"], g["lr"], g["weight_decay"]) for g in groups["param_groups"])
+        everything = dist_checkpointing.load_plain_tensors(str(folder))
+        tensors = {key: value for key, value in everything.items() if torch.is_tensor(value)}
+        return tensors | {"groups": torch.tensor(settings, dtype=torch.float64)}
+
+    a, b = read(first), read(second)
+    assert any("exp_avg_sq" in key for key in a)
+    return sorted(
+        k for k in a.keys() | b.keys() if k not in a or k not in b or not a[k].equal(b[k])
+    )
+
+
+if __name__ == "__main__":
+    root, jobs = Path(sys.argv[1]), json.loads(sys.argv[2])
+    machine.prepare("fused", False)
+    status()
+    launcher = Launcher("fused", False, root, fork=True)
+    results = {}
+    for label, (action, name, options, disable) in jobs.items():
+        scenario, folder = Scenario(name, "fused", **options), root / name
+        folder.mkdir(exist_ok=True)
+        try:
+            if action == "save":
+                launcher.run(
+                    functools.partial(save, scenario, folder), scenario.ranks, disable, name
+                )
+                results[label] = "saved"
+                continue
+            launcher.run(
+                functools.partial(load, scenario, folder, label), scenario.ranks, disable, name
+            )
+            compare = functools.partial(differences, folder / "expected", folder / label)
+            (results[label],) = launcher.run(compare, 1, "", name)
+        except RankFailed as error:
+            results[label] = str(error)
+    print(json.dumps(results))

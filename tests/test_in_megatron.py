@@ -1,0 +1,425 @@
+"""What the scenarios cannot show, checked against the installed Megatron's own functions."""
+
+import argparse
+import copy
+import cProfile
+import importlib
+import inspect
+import os
+import pstats
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support import at_least, in_job
+
+from megatron_ckpt_fix.selftest.scenarios import Scenario
+
+pytestmark = pytest.mark.release
+
+CLASS_NAMES = [
+    "torch.optim.adam.Adam",
+    "torch.optim.adamw.AdamW",
+    "torch.optim.sgd.SGD",
+    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam",
+    "apex.optimizers.fused_adam.FusedAdam",
+]
+
+
+def new_job(**options):
+    from megatron_ckpt_fix.selftest.job import Job
+
+    return Job(Scenario("test", "fused", **options), seed=1)
+
+
+def groups_everywhere():
+    group = torch.distributed.group.WORLD
+    return {
+        "any_key": group,
+        "deep": {"list": [1, group], "tuple": ({"group": group, "kept": 2},)},
+        "args": argparse.Namespace(group=group, lr=0.5),
+    }
+
+
+def describe(loaded, original):
+    return {
+        "keys": sorted(loaded),
+        "deep": repr(loaded["deep"]),
+        "args": vars(loaded["args"]),
+        "caller_keeps": original == groups_everywhere(),
+    }
+
+
+def groups_through_save():
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing import ShardedTensor
+
+    seen = []
+    for validate in (True, False):
+        with tempfile.TemporaryDirectory() as folder:
+            metadata, common = groups_everywhere(), groups_everywhere()
+            state = {"w": ShardedTensor.from_rank_offsets("w", torch.ones(2)), "common": common}
+            dist_checkpointing.save(
+                state, folder, content_metadata=metadata, validate_access_integrity=validate
+            )
+            loaded = dist_checkpointing.load_common_state_dict(folder)
+        seen += [describe(loaded["content_metadata"], metadata), describe(loaded["common"], common)]
+    return seen
+
+
+def groups_through_save_common():
+    from megatron.core.dist_checkpointing.strategies import common
+
+    state = groups_everywhere()
+    with tempfile.TemporaryDirectory() as folder:
+        save = getattr(common, "save_common", None)
+        (save or common.TorchCommonSaveStrategy("torch", 1).save_common)(state, folder)
+        return describe(torch.load(Path(folder, "common.pt"), weights_only=True), state)
+
+
+def save_naming(names, file):
+    """Write classes by name, as a machine that has their packages would."""
+    classes = [type(n.split(".")[-1], (), {"__module__": n.rpartition(".")[0]}) for n in names]
+    modules = {cls.__module__.split(".")[0]: mock.Mock() for cls in classes}
+    modules.pop("torch", None)
+    modules |= {cls.__module__: argparse.Namespace(**{cls.__name__: cls}) for cls in classes}
+    with (
+        mock.patch.dict("sys.modules", modules),
+        mock.patch("builtins.__import__", importlib.__import__),
+    ):
+        torch.save({"classes": classes}, file)
+
+
+def load_naming(names):
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_config(CheckpointingConfig("torch_dist"), folder)
+        save_naming(names, Path(folder, "common.pt"))
+        return dist_checkpointing.load_common_state_dict(folder)["classes"]
+
+
+def names_of(classes):
+    return [c if isinstance(c, str) else f"{c.__module__}.{c.__name__}" for c in classes]
+
+
+def old_common_state():
+    torch.serialization.add_safe_globals([(torch.optim.SGD, "torch.optim.sgd.SGD")])
+    allowed = set(torch.serialization.get_safe_globals())
+    classes = load_naming(CLASS_NAMES)
+    return {
+        "names": names_of(classes),
+        "real": classes[1] is torch.optim.AdamW,
+        "allowlist_unchanged": set(torch.serialization.get_safe_globals()) == allowed,
+    }
+
+
+def strange_common_state():
+    return names_of(load_naming(["torch.optim.adamw.AdamW", "torch.optim.rmsprop.RMSprop"]))
+
+
+def old_legacy_checkpoint():
+    if not importlib.util.find_spec("megatron.training"):
+        return None
+    from megatron.training import checkpointing
+
+    args = argparse.Namespace(non_persistent_global_ckpt_dir=None, non_persistent_ckpt_type=None)
+    vars(args).update(ckpt_step=None, finetune=False)
+    load = checkpointing._load_base_checkpoint
+    options = {"checkpoint": args} if "checkpoint" in inspect.signature(load).parameters else {}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "iter_0000004", "mp_rank_00", "model_optim_rng.pt")
+        file.parent.mkdir(parents=True)
+        save_naming(CLASS_NAMES, file)
+        Path(folder, "latest_checkpointed_iteration.txt").write_text("4")
+        return names_of(load(folder, args, rank0=True, **options)[0]["classes"])
+
+
+def frames_of_ours_in_a_resumed_step():
+    from megatron_ckpt_fix.selftest import saving
+
+    job = new_job(offload=0.5, precision_aware=True)
+    job.train_step(1)
+    with tempfile.TemporaryDirectory() as folder, cProfile.Profile() as checkpoint:
+        saving.save(job, Path(folder))
+        saving.load(job, Path(folder))
+    with cProfile.Profile() as step:
+        job.train_step(2)
+
+    def ours(profile):
+        files = {file for file, _, _ in pstats.Stats(profile).stats}
+        marks = (f"megatron_ckpt_fix{os.sep}", "patched in memory")
+        return sorted(f for f in files if any(m in f for m in marks) and "selftest" not in f)
+
+    return {"step": ours(step), "checkpoint": ours(checkpoint)}
+
+
+def dummy_step_keeps_loaded_weights():
+    job = new_job(offload=0.5, precision_aware=True)
+    for param in job.gpt.parameters():
+        param.data.fill_(0.25)
+    job.optimizer.optimizer.dummy_step()
+    return all(bool((param == 0.25).all()) for param in job.gpt.parameters())
+
+
+def where_device_state_is_sent():
+    """On the CPU a wrong device does no harm, so record what is asked for."""
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+
+    params = [torch.ones(4), torch.ones(4)]
+    classes = dict.fromkeys(("cpu_optimizer_cls", "gpu_optimizer_cls"), torch.optim.AdamW)
+    hybrid = HybridDeviceOptimizer(params, 0.5, **classes)
+    hybrid.dummy_step()
+    moment = hybrid.gpu_optimizer.state[params[1]]["exp_avg"]
+    asked = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.to and args[0] is moment:
+                asked.append(args[1])
+            return func(*args, **(kwargs or {}))
+
+    with Spy():
+        hybrid._move_new_state_to_right_device()
+    return " ".join(asked)
+
+
+def saved_padding():
+    job = new_job()
+    job.train_step(1)
+    state = job.optimizer.sharded_state_dict(
+        {}, metadata={"distrib_optim_sharding_type": "dp_reshardable"}
+    )
+    entries = (
+        e for buckets in state["param_state"][0].values() for share in buckets for e in share
+    )
+    # Deterministic mode fills uninitialised memory with NaN.
+    return sorted(
+        {str(x) for e in entries if e["padding"].unwrap() for x in e["exp_avg"].data.tolist()}
+    )
+
+
+def state_moved_by_a_load():
+    from megatron.core import parallel_state
+
+    moved = []
+    for options in ({}, {"offload": 0.5, "precision_aware": True}):
+        parallel_state.destroy_model_parallel()
+        job = new_job(**options)
+        job.train_step(1)
+        inner = job.optimizer.optimizer
+
+        def tensors(inner=inner):
+            owners = getattr(inner, "sub_optimizers", [inner])
+            return [t for o in owners for p, s in o.state.items() for t in (p, s["exp_avg"])]
+
+        before = tensors()
+        job.optimizer.load_state_dict(job.optimizer.state_dict())
+        moved.append({t.data_ptr() for t in before} != {t.data_ptr() for t in tensors()})
+    return moved
+
+
+def masters_follow_weights_loaded_after_a_template():
+    job = new_job(precision_aware=True, remainders=False)
+    metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    job.optimizer.sharded_state_dict({}, is_loading=True, metadata=metadata)
+    for param in job.gpt.parameters():
+        param.data.fill_(0.25)
+    job.optimizer.reload_model_params()
+    states = job.optimizer.optimizer.state.values()
+    return {bool((state["master_param"] == 0.25).all()) for state in states} == {True}
+
+
+def settings_of_colliding_groups():
+    job = new_job(decoupled_lr=True)
+    job.train_step(1)
+    for index, group in enumerate(job.optimizer.param_groups):
+        group.update(eps=10.0**-index, max_lr=1.0, min_lr=0.0, is_decoupled_lr=False)
+    job.optimizer.load_state_dict(job.optimizer.state_dict())
+    found = [group["eps"] for group in job.optimizer.param_groups]
+    return found == [10.0**-index for index in range(len(found))]
+
+
+def a_rate_that_would_be_ignored():
+    job = new_job()
+    job.train_step(1)
+    state = job.optimizer.state_dict()
+    for group in job.optimizer.param_groups:
+        group["max_lr"] = 0.5
+    os.environ["MEGATRON_CKPT_FIX_STRICT"] = "1"
+    job.optimizer.load_state_dict(state)
+
+
+def the_removed_format_by_name():
+    job = new_job()
+    job.train_step(1)
+    metadata = {"distrib_optim_sharding_type": "fully_sharded_model_space"}
+    job.optimizer.sharded_state_dict(job.gpt.sharded_state_dict(), metadata=metadata)
+
+
+def save_with_a_share_between_parameters():
+    from megatron_ckpt_fix.selftest import saving
+
+    job = new_job(dp=4, bucket_size=40)  # A bias and a weight of 32 each, aligned to 64.
+    job.train_step(1)
+    with tempfile.TemporaryDirectory() as folder:
+        saving.save(job, Path(folder))
+
+
+def version_1_of_the_rank_streams():
+    from megatron_ckpt_fix.runtime.rank_streams import own_rank_streams
+
+    record = {
+        "version": 1,
+        "world_size": 1,
+        "first": {"a": 1, "b": 2},
+        "differences": {0: {"b": 3}},
+    }
+    entry = {"a": 1, "b": 2, "ckpt_fix_rank_streams": record}
+    return own_rank_streams(entry, [entry], None, None)
+
+
+def layerwise_round_trip():
+    """The real class around two Adams, since Muon itself needs a further package."""
+    from megatron.core import parallel_state
+    from megatron.core.optimizer import ChainedOptimizer, layer_wise_optimizer
+
+    parts = []
+    for _ in range(2):
+        parallel_state.destroy_model_parallel()
+        job = new_job(distributed=False)
+        job.train_step(1)
+        parts.append(job.optimizer.chained_optimizers[0])
+    optimizer = object.__new__(layer_wise_optimizer.LayerWiseDistributedOptimizer)
+    ChainedOptimizer.__init__(optimizer, parts)
+    state = copy.deepcopy(optimizer.state_dict())
+    job.train_step(2)
+    optimizer.load_state_dict(state)
+    now, saved = (each[1]["fp32_from_fp16_params"][0] for each in (optimizer.state_dict(), state))
+    return all(map(torch.equal, now, saved))
+
+
+@pytest.fixture(scope="module")
+def seen(transformer_engine):
+    return in_job(
+        __name__,
+        version_1_of_the_rank_streams,
+        saved_padding,
+        layerwise_round_trip,
+        state_moved_by_a_load,
+        masters_follow_weights_loaded_after_a_template,
+        settings_of_colliding_groups,
+        a_rate_that_would_be_ignored,
+        the_removed_format_by_name,
+        groups_through_save,
+        groups_through_save_common,
+        old_common_state,
+        strange_common_state,
+        old_legacy_checkpoint,
+        frames_of_ours_in_a_resumed_step,
+        dummy_step_keeps_loaded_weights,
+        where_device_state_is_sent,
+        path=[transformer_engine],
+    )
+
+
+WITHOUT_GROUPS = {
+    "keys": ["args", "deep"],
+    "deep": "{'list': [1, None], 'tuple': ({'kept': 2},)}",
+    "args": {"group": None, "lr": 0.5},
+    "caller_keeps": True,
+}
+
+
+def test_no_process_group_reaches_the_checkpoint(seen):
+    stock, fixed = seen["groups_through_save"]
+    assert "cannot pickle" in stock
+    assert fixed == [WITHOUT_GROUPS] * 4
+
+
+def test_nor_when_the_caller_saves_the_common_state_itself(seen):
+    stock, fixed = seen["groups_through_save_common"]
+    assert "cannot pickle" in stock
+    assert fixed == WITHOUT_GROUPS
+
+
+def test_optimizer_classes_on_disk_load_before_any_optimizer_exists(seen):
+    stock, fixed = seen["old_common_state"]
+    assert "Weights only load failed" in stock
+    assert fixed == {"names": CLASS_NAMES, "real": True, "allowlist_unchanged": True}
+
+
+def test_other_classes_are_still_refused(seen):
+    assert "ALLOW=torch.optim.rmsprop.RMSprop" in seen["strange_common_state"][1]
+
+
+def test_megatron_lm_reads_its_legacy_format(seen, release):
+    if not at_least(release, "0.17.1"):
+        pytest.skip("this wheel has no megatron.training")
+    stock, fixed = seen["old_legacy_checkpoint"]
+    assert stock.startswith("SystemExit")
+    assert fixed == CLASS_NAMES
+
+
+def test_a_training_step_runs_no_frame_of_ours(seen):
+    frames = seen["frames_of_ours_in_a_resumed_step"][1]
+    assert frames["checkpoint"], "the profile would not have shown them"
+    assert frames["step"] == []
+
+
+def test_allocating_offloaded_state_keeps_loaded_weights(seen, release):
+    assert seen["dummy_step_keeps_loaded_weights"] == (at_least(release, "0.21.0"), True)
+
+
+def test_a_device_adamw_keeps_its_state_on_the_device(seen, release):
+    stock = "cuda" if at_least(release, "0.21.0") else "cpu"
+    assert seen["where_device_state_is_sent"] == (stock, "cuda")
+
+
+def test_padding_is_saved_as_zeros(seen):
+    assert seen["saved_padding"] == (["nan"], ["0.0"])
+
+
+def test_a_load_keeps_the_state_where_it_is(seen):
+    assert seen["state_moved_by_a_load"] == ([True, True], [False, False])
+
+
+def test_fused_masters_follow_a_weights_only_load(seen):
+    assert seen["masters_follow_weights_loaded_after_a_template"][1] is True
+
+
+def test_groups_that_differ_in_any_setting_stay_apart(seen):
+    assert seen["settings_of_colliding_groups"] == (False, True)
+
+
+def test_an_ignored_learning_rate_gets_a_warning(seen):
+    fixed = seen["a_rate_that_would_be_ignored"][1]
+    assert "max_lr 0.01, not the configured 0.5" in fixed and "override_opt_param" in fixed
+
+
+def test_the_removed_format_is_refused_with_a_remedy(seen, release):
+    if not at_least(release, "0.16.1"):
+        pytest.skip("this release still has the format")
+    stock, fixed = seen["the_removed_format_by_name"]
+    assert "flattened_range" in stock and "Save as fully_reshardable" in fixed
+
+
+def test_a_share_between_parameters_is_refused_with_a_remedy(release):
+    if release not in ("0.16.1", "0.21.0"):
+        pytest.skip("four ranks are slow, and the releases between are alike")
+    ((stock, fixed),) = in_job(__name__, save_with_a_share_between_parameters, ranks=4).values()
+    assert "empty bucket" in stock and "Use a larger bucket_size" in fixed
+
+
+def test_version_1_of_the_rank_streams_still_opens(seen):
+    assert seen["version_1_of_the_rank_streams"][1] == {"a": 1, "b": 3}
+
+
+def test_the_layerwise_optimizer_loads_its_own_state(seen, release):
+    if not at_least(release, "0.16.1"):
+        pytest.skip("this release has none")
+    stock, fixed = seen["layerwise_round_trip"]
+    assert "'list' object has no attribute 'values'" in stock and fixed is True

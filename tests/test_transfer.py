@@ -1,0 +1,73 @@
+"""Resumes on another layout or release, where the loaded state must equal the saved one."""
+
+import json
+import os
+
+import pytest
+from support import at_least, probe
+
+from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
+from megatron_ckpt_fix.selftest.scenarios import FULLY, GATHERED
+
+pytestmark = pytest.mark.release
+
+OFFLOAD = {"offload": 0.5, "precision_aware": True}
+PADDED = {"format": FULLY, "bucket_size": 1000}
+LAYOUTS = {
+    "dp2-to-dp3": ({"dp": 2}, {"dp": 3}),
+    "gathered-dp2-to-dp1": (
+        {"format": GATHERED, "dp": 2} | OFFLOAD,
+        {"format": GATHERED} | OFFLOAD,
+    ),
+    "tp2-to-dp2": (PADDED | {"tp": 2}, PADDED | {"dp": 2}),
+}
+
+
+def transfer(folder, jobs, **options):
+    return probe("transfer.py", folder, json.dumps(jobs), **options, **ENVIRONMENT)
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    jobs = {}
+    for name, (saved, resumed) in LAYOUTS.items():
+        jobs |= {f"save {name}": ("save", name, saved, ""), name: ("load", name, resumed, "")}
+    jobs["save damaged"] = ("save", "damaged", PADDED | {"pp": 2}, "all")
+    jobs["damaged"] = ("load", "damaged", PADDED | {"pp": 2}, "")
+    stepless = OFFLOAD | {"offload": 0.0}
+    jobs["save stepless"] = ("save", "stepless", stepless, "all")
+    jobs["stepless"] = ("load", "stepless", stepless, "")
+    return transfer(tmp_path_factory.mktemp("layouts"), jobs)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_another_layout(layout, seen):
+    assert (seen[f"save {layout}"], seen[layout]) == ("saved", [])
+
+
+def test_state_that_stock_saved_shifted_is_refused(seen, release):
+    if at_least(release, "0.20.1"):
+        assert seen["damaged"] == []
+    else:
+        assert "CheckpointFixError" in seen["damaged"] and "ends in zeros" in seen["damaged"]
+
+
+def test_a_checkpoint_that_stock_saved_without_its_step_is_refused(seen, release):
+    if at_least(release, "0.21.0"):
+        assert seen["stepless"] == []
+    else:
+        assert "has no optimizer step" in seen["stepless"] and "--no-load-optim" in seen["stepless"]
+
+
+@pytest.mark.skipif("PREVIOUS_MEGATRON" not in os.environ, reason="`make matrix` provides it")
+def test_a_checkpoint_of_the_release_before(tmp_path, release):
+    formats = {"reshardable": {}, "fully": {"format": FULLY}, "gathered": {"format": GATHERED}}
+    saves = {name: ("save", name, options, "all") for name, options in formats.items()}
+    saved = transfer(tmp_path, saves, path=[os.environ["PREVIOUS_MEGATRON"]])
+    assert set(saved.values()) == {"saved"}
+    loads = {name: ("load", name, options, "") for name, options in formats.items()}
+    seen = transfer(tmp_path, loads | {"without": ("load", "reshardable", {}, "dtype-key-rename")})
+    without = seen.pop("without")
+    assert seen == {name: [] for name in formats}
+    # The keys were renamed between 0.19.2 and 0.20.1.
+    assert without.startswith("CheckpointException") if release == "0.20.1" else without == []

@@ -1,0 +1,81 @@
+"""The one list of supported releases, and their unmodified wheels."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+PYTHON = {
+    "0.15.3": "3.11",
+    "0.16.1": "3.11",
+    "0.17.1": "3.12",
+    "0.18.2": "3.12",
+    "0.19.2": "3.12",
+    "0.20.1": "3.12",
+    "0.21.0": "3.12",
+}
+WITH_SERIES = ("0.16.1", "0.21.0")
+SHARED = ("torch==2.13.0", "numpy", "packaging", "pyyaml", "einops", "safetensors")
+ALSO = {"0.15.3": ["numpy==1.26.4"]}  # What a release requires and the shared environment is not.
+TRANSFORMER_ENGINE = "transformer-engine==2.21.0"
+# The Megatron-Bridge that goes with a release, and a transformers that it accepts.
+BRIDGE = {
+    "0.16.1": ("0.3.1", "4.57.6"),
+    "0.17.1": ("0.4.2", "5.3.0"),
+    "0.19.2": ("0.6.2", "5.12.1"),
+    "0.21.0": ("0.8.0", "5.23.0"),
+}
+WITH_MEGATRON_LM = ("0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
+WITH_PRETRAINED = "0.19.2"  # The rotary embedding of 0.21.0 needs a real GPU.
+# The nvidia-resiliency-ext that a release names. From 0.20.1 it alone saves asynchronously.
+RESILIENCY = {"0.19.2": "0.6.0", "0.20.1": "0.7.0", "0.21.0": "0.7.1"}
+MUON = ("emerging-optimizers==0.3.0", "absl-py")  # For Python 3.12.
+WITH_RAY = {"0.19.2": "ray==2.61.0"}
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+RESULTS = REPOSITORY / ".nox" / "results"
+
+
+def unpack(python: str, requirement: str) -> Path:
+    """A folder that holds the wheel alone, without its dependencies."""
+    return _install(python, requirement, "wheels", "--no-deps")
+
+
+def unpack_resiliency(python: str, release: str) -> list[Path]:
+    """Its wheels want a recent C library, for a part that checkpoints do not use."""
+    if release not in RESILIENCY:
+        return []
+    foreign = "--platform", f"manylinux_2_39_{platform.machine()}", "--only-binary", ":all:"
+    wheel = f"nvidia-resiliency-ext=={RESILIENCY[release]}"
+    return [_install(python, wheel, "wheels", "--no-deps", *foreign)]
+
+
+def unpack_source(python: str, release: str) -> Path:
+    """Likewise, but only to be read, so that any Python will do."""
+    foreign = ("--python-version", PYTHON[release], "--only-binary", ":all:")
+    options = (*foreign, "--no-deps", "--ignore-requires-python", "--no-compile")
+    return _install(python, f"megatron-core=={release}", "sources", *options)
+
+
+def install_apart(python: str, requirement: str, *others: str) -> Path:
+    """A folder that holds these and their dependencies, and is named after the first."""
+    return _install(python, requirement, f"extras-{Path(python).parents[1].name}", *others)
+
+
+def _install(python: str, requirement: str, kind: str, *options: str) -> Path:
+    folder = REPOSITORY / ".nox" / kind / requirement.replace("==", "-")
+    if not folder.exists():
+        partial = folder.with_name(f"{folder.name}.{os.getpid()}")
+        install = [python, "-m", "pip", "install", "--quiet", "--target", str(partial)]
+        subprocess.run([*install, *options, requirement], check=True)
+        if folder.exists():  # Another test process was faster.
+            shutil.rmtree(partial)
+        else:
+            partial.rename(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    print(unpack(sys.executable, TRANSFORMER_ENGINE))
