@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from megatron_ckpt_fix.runtime import settings
 from megatron_ckpt_fix.selftest import machine
+from megatron_ckpt_fix.selftest.launch import fork_helper_processes
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import Adam
 
@@ -41,6 +42,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     prepare(options.adam)
+    fork_helper_processes()
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("nccl", init_method=f"file://{folder}/meet", rank=0, world_size=1)
         run_script([options.script, *options.arguments])

@@ -109,11 +109,15 @@ class Launcher:
         if self.on_gpu:
             torch.cuda.set_device(rank)
         elif self.fork:
-            # Else each save starts an interpreter that imports torch only to hold a queue.
-            fork = multiprocessing.get_context("fork")
-            vars(torch.multiprocessing)["get_context"] = lambda method=None: fork
+            fork_helper_processes()
         meeting = f"file://{folder / 'rendezvous'}"
         dist.init_process_group("nccl", init_method=meeting, rank=rank, world_size=ranks)
+
+
+def fork_helper_processes() -> None:
+    """Else each save starts an interpreter that imports the main script, with no CPU device."""
+    fork = multiprocessing.get_context("fork")
+    vars(torch.multiprocessing)["get_context"] = lambda method=None: fork
 
 
 @functools.cache
