@@ -7,7 +7,7 @@ starts in a shard, which holds many of them end to end.
 import functools
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .errors import Damaged
@@ -17,6 +17,7 @@ _END64 = struct.Struct("<4s36xQQ4s16x")  # With its locator.
 _ENTRY = struct.Struct("<4s6xH4xLLLHHH8xL")
 _HEADER = struct.Struct("<4s22xHH")
 _IN_EXTRA = 0xFFFFFFFF
+_LARGEST_DIRECTORY = 64 << 20  # That of a million tensors.
 _BLOCK = 256 << 10  # Small enough to be still in the cache when its CRC is taken.
 
 
@@ -24,6 +25,7 @@ class Record(NamedTuple):
     header: int
     size: int
     crc: int
+    entry: int  # Where the directory lists it.
 
 
 class Archive:
@@ -41,6 +43,9 @@ class Archive:
             if (first, second) == (b"PK\6\6", b"PK\6\7"):
                 stop, (size, offset) = stop - _END64.size, fields
         self.start: int = stop - size - offset
+        if size > _LARGEST_DIRECTORY:
+            raise self.damaged("its directory is garbled")
+        self.directory_start: int = stop - size
         self._directory = self._bytes(stop - size, size)
         # The directory holds every CRC, so this stands for the content and its place.
         self.digest = zlib.crc32(self._directory, self.start & 0xFFFFFFFF)
@@ -66,30 +71,40 @@ class Archive:
     def read_into(self, name: str, buffer: memoryview) -> None:
         self._read(name, (buffer[at : at + _BLOCK] for at in range(0, len(buffer), _BLOCK)))
 
-    def verify(self) -> None:
-        """Reads every record, in constant memory."""
-        block = memoryview(bytearray(min(_BLOCK, self._end - self.start)))
-        for name in self.records:
-            self._read(name, (block[:left] for left in range(self.size_of(name), 0, -_BLOCK)))
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Reads those records, or all, in constant memory."""
+        for name in self.records if names is None else names:
+            size = self.size_of(name)
+            block = memoryview(bytearray(min(_BLOCK, size)))
+            self._read(name, (block[:left] for left in range(size, 0, -_BLOCK)))
+
+    def position_of(self, name: str) -> int:
+        """Where the record's bytes start in the file."""
+        size = self.size_of(name)
+        at = self.start + self.records[name].header
+        mark, name_length, extra_length = _HEADER.unpack(self._bytes(at, _HEADER.size))
+        if mark != b"PK\3\4":
+            raise self.damaged(f"the header of {name!r} is gone")
+        at += _HEADER.size + int(name_length + extra_length)
+        if at + size > self._end:
+            raise self.damaged(f"{name!r} runs past the end")
+        return at
+
+    def check_crc(self, name: str, crc: int) -> None:
+        # torch.serialization.set_crc32_options(False) leaves them all zero.
+        if crc != self.records[name].crc and any(each.crc for each in self.records.values()):
+            raise self.damaged(f"{name!r} fails its CRC-32")
 
     def damaged(self, reason: str) -> Damaged:
         return Damaged(f"{self.name} is damaged: in the item up to byte {self._end:,}, {reason}")
 
     def _read(self, name: str, blocks: Iterator[memoryview]) -> None:
-        record = self.records[name]
-        at = self.start + record.header
-        mark, *lengths = _HEADER.unpack(self._bytes(at, _HEADER.size))
-        if mark != b"PK\3\4":
-            raise self.damaged(f"the header of {name!r} is gone")
-        at += _HEADER.size + sum(lengths)
-        crc = 0
+        at, crc = self.position_of(name), 0
         for block in blocks:
             self._fill(at, block)
             crc = zlib.crc32(block, crc)
             at += len(block)
-        # torch.serialization.set_crc32_options(False) leaves them all zero.
-        if crc != record.crc and any(each.crc for each in self.records.values()):
-            raise self.damaged(f"{name!r} fails its CRC-32")
+        self.check_crc(name, crc)
 
     def _bytes(self, at: int, size: int) -> bytes:
         if not 0 <= at <= self._end - size:
@@ -131,5 +146,5 @@ def _entries(directory: bytes) -> Iterator[tuple[str, Record]]:
         wide = [n for n in range(3) if numbers[n] == _IN_EXTRA] if lengths[1] else []
         for count, n in enumerate(wide):
             (numbers[n],) = struct.unpack_from("<Q", directory, extra + 4 + 8 * count)
-        yield name, Record(numbers[2], numbers[0], crc)
+        yield name, Record(numbers[2], numbers[0], crc, at)
         at += _ENTRY.size + sum(lengths)

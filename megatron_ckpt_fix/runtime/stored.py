@@ -15,22 +15,21 @@ from .archive import Archive
 from .errors import CheckpointFixError, Damaged
 from .index import check_files, check_index, file_sizes
 from .layout import COMMON, CONFIG, INDEX, is_plain_name
-from .unpickling import load_pickle
 
 
 class Stored:
     def __init__(self, folder: Path, cache_index: bool = False) -> None:
         self.folder = folder
         self._cache_index = cache_index
-        self._sidecar = sidecar.current(folder)
-        self.lacks_sidecar = not self._sidecar and sidecar.is_expected(folder)
+        self.sidecar = sidecar.current(folder)
+        self.lacks_sidecar = not self.sidecar and sidecar.is_expected(folder)
 
     @functools.cached_property
     def index(self) -> Any:
-        content = self._read(INDEX)
+        content = self.read(INDEX)
         parse = _parse_index_once if self._cache_index else _parse_index
         # A copy, since a later save puts its own places into the index that was loaded.
-        return copy.copy(parse(content, self.folder / INDEX, bool(self._sidecar)))
+        return copy.copy(parse(content, self.folder / INDEX, bool(self.sidecar)))
 
     def items(self, keys: Iterable[Any]) -> Iterator[tuple[Any, Archive]]:
         """The archive of each key of the index's `storage_data`, in the order of the files."""
@@ -39,14 +38,14 @@ class Stored:
             place = self.index.storage_data[key]
             by_file[str(place.relative_path)].append((place.offset, place.length, key))
         for name, places in by_file.items():
-            with self._open(name) as (file, _, digests):
+            with contextlib.closing(self.open(name)) as file:
                 for offset, length, key in sorted(places, key=lambda place: place[0]):
-                    yield key, self._archive(name, file, offset, offset + length, digests)
+                    yield key, file.archive(offset, offset + length)
 
     @contextlib.contextmanager
     def common(self) -> Iterator[Archive]:
-        with self._open(COMMON) as (file, size, digests):
-            yield self._archive(COMMON, file, 0, size, digests)
+        with contextlib.closing(self.open(COMMON)) as file:
+            yield file.archive(0, file.size)
 
     def verify(self, budget: int) -> bool:
         """Raises if it is not whole. False if it has more bytes than that, which were not read."""
@@ -61,35 +60,46 @@ class Stored:
             archive.verify()
         return True
 
-    def _read(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         with open_file(self.folder / name) as file:
             content: bytes = file.read()
-        if self._sidecar:
-            self._sidecar.check(name, content)
+        if self.sidecar:
+            self.sidecar.check(name, content)
         return content
 
-    @contextlib.contextmanager
-    def _open(self, name: str) -> Iterator[tuple[Any, int, set[int]]]:
+    def open(self, name: str) -> "StoredFile":
         if not is_plain_name(name):
             raise Damaged(f"{self.folder / INDEX} is damaged: it names a file outside its folder")
-        with open_file(self.folder / name) as file:
-            size = os.fstat(file.fileno()).st_size
-            yield file, size, self._sidecar.digests(name, size) if self._sidecar else set()
+        return StoredFile(self.folder / name, self.sidecar)
 
-    def _archive(self, name: str, file: Any, start: int, end: int, digests: set[int]) -> Archive:
-        archive = Archive(file, end)
+
+class StoredFile:
+    """A shard or common.pt, open for reading."""
+
+    def __init__(self, path: Path, saved: sidecar.Sidecar | None) -> None:
+        self._path, self._sidecar = path, saved
+        with contextlib.ExitStack() as stack:
+            self.raw = stack.enter_context(open_file(path))
+            self.size = os.fstat(self.raw.fileno()).st_size
+            self._digests = saved.digests(path.name, self.size) if saved else set()
+            stack.pop_all()
+
+    def archive(self, start: int, end: int) -> Archive:
+        archive = Archive(self.raw, end)
         if archive.start != start:
-            raise archive.damaged(f"the start is not where {self.folder / INDEX} has it")
-        if self._sidecar and archive.digest not in digests:
-            raise self._sidecar.foreign(name)
+            raise archive.damaged(f"the start is not where {self._path.with_name(INDEX)} has it")
+        if self._sidecar and archive.digest not in self._digests:
+            raise self._sidecar.foreign(self._path.name)
         return archive
+
+    def close(self) -> None:
+        self.raw.close()
 
 
 def open_file(path: Path) -> Any:
-    try:
-        return open(path, "rb", buffering=0)
-    except FileNotFoundError:
-        raise Damaged(f"{path} is missing") from None
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise Damaged(f"{path} is {'not a file' if path.exists() else 'missing'}")
+    return open(path, "rb", buffering=0)
 
 
 def check_config(folder: Path) -> None:
@@ -104,6 +114,8 @@ def check_config(folder: Path) -> None:
 
 
 def _parse_index(content: bytes, path: Path, is_verified: bool) -> Any:
+    from .unpickling import load_pickle  # Here, since the rest of this file works without torch.
+
     try:
         index = load_pickle(content, path)
     except CheckpointFixError:

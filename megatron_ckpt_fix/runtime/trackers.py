@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from .errors import Damaged
-from .layout import CONFIG, STAGING, AnyPath, is_local
+from .layout import CONFIG, STAGING, TRACKER, AnyPath, is_local
 from .neighbours import naming_alternative
 from .report import warn
 from .unfinished import refuse_unfinished
 
-_TRACKER = "latest_checkpointed_iteration.txt"
 _LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
 
 
@@ -20,16 +19,20 @@ def read_tracker(path: AnyPath, opened: Any) -> str:
     """An iteration or `release`, however an editor or a shell has stored it."""
     if not is_local(path):
         return str(opened.read().strip())
-    content = Path(path).read_bytes()
+    with naming_alternative(Path(os.path.abspath(path)).parent):
+        return parse_tracker(Path(path))
+
+
+def parse_tracker(path: Path) -> str:
+    content = path.read_bytes()
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").strip().lower()
-    if re.fullmatch(r"[0-9]+|release", text):
-        return text
-    with naming_alternative(Path(os.path.abspath(path)).parent):
+    if not re.fullmatch(r"[0-9]{1,100}|release", text):
         raise Damaged(
             f"{path} {f'holds {text[:40]!a}' if text else 'is empty'}: write into it the number "
             "of the iteration to resume from"
         )
+    return text
 
 
 def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | None) -> None:
@@ -43,7 +46,7 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
         return
     if iterations:
         warn(
-            f"{load} holds {iterations[-1]} but no {_TRACKER}, so {outcome}. Write that file, or "
+            f"{load} holds {iterations[-1]} but no {TRACKER}, so {outcome}. Write that file, or "
             "remove the iteration if it is a first save that did not finish"
         )
     elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:

@@ -13,7 +13,7 @@ def refuse_unfinished(checkpoint: AnyPath) -> None:
     if not (is_local(checkpoint) and os.path.isdir(checkpoint)):
         return
     folder = Path(os.path.realpath(checkpoint))
-    if not (folder / CONFIG).exists() and _was_begun(folder):
+    if not (folder / CONFIG).exists() and was_begun(folder):
         with naming_alternative(folder.parent, folder):
             raise Damaged(f"{folder} is an unfinished save: {folder / CONFIG} is missing")
 
@@ -24,7 +24,7 @@ def holds_common_state(checkpoint: AnyPath) -> bool:
     return is_local(checkpoint) and index.is_file() and COMMON_KEY.encode() in index.read_bytes()
 
 
-def _was_begun(folder: Path) -> bool:
+def was_begun(folder: Path) -> bool:
     names = os.listdir(folder)
     if COMMON in names or SIDECAR in names or not names:
         return True

@@ -25,7 +25,9 @@ def run_trial(
         """Train from `source` or from scratch, and save unless the run is complete."""
         target = None
         if stop < STEPS:
-            target = Path(tempfile.mkdtemp(f"-{scenario.name}", "checkpoint-", launcher.folder))
+            saver = {"": "fixed", STOCK.saving: "stock"}.get(disable, "partly-fixed")
+            name = f"checkpoint-{scenario.name}.{saver}.step{stop}."
+            target = Path(tempfile.mkdtemp(prefix=name, dir=launcher.folder))
         phase = "resume" if source else "save" if target else "train"
         work = functools.partial(_train, scenario, start, stop, source, target)
         try:

@@ -1,0 +1,171 @@
+"""`check`: is a checkpoint complete and intact, and does it make sense?"""
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime import settings
+from ..runtime.allowlist import GETATTR, KNOWN, NESTING, OPTIMIZERS
+from ..runtime.errors import Damaged
+from ..runtime.layout import COMMON, MANIFEST, SIDECAR
+from .buckets import buckets_of
+from .catalogue import Item
+from .dtypes import BY_STORAGE, DTYPES
+from .facts import Facts, read_facts
+from .files import damaged_files, leftovers, read_manifest, sha256_of
+from .findings import Report, some_of
+from .links import Link, Links, find_links
+from .locate import Interrupted, Place, locate, require_torch_dist
+from .reader import Checkpoint
+from .rounding import judge_rounding, why_not_comparable
+from .scan import Scanned, Scanner
+from .team import Team
+from .values import Mismatch
+
+_TRUSTED_BY_TORCH = re.compile(
+    r"torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_from_type_v2|serialization\._get_layout"
+    r"|storage\.UntypedStorage|nn\.parameter\.Parameter|Size|Tensor|device)"
+    r"|_codecs\.encode|collections\.Counter|numpy\.dtypes\.\w+"
+)
+_OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
+
+
+class Checked(NamedTuple):
+    report: Report
+    rebuildable: list[Link]
+
+
+def check(given: str, team: Team, quick: bool = False) -> Report:
+    try:
+        place = locate(given)
+    except Damaged as error:
+        report = Report(given)
+        report.add("damaged", error)
+        return report
+    return check_place(place, team, quick).report
+
+
+def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
+    report = Report(str(place.folder), notes=list(place.notes))
+    try:
+        require_torch_dist(place.folder)
+        checkpoint = Checkpoint(place.folder)
+        damage = {name: str(error) for name, error in damaged_files(checkpoint).items()}
+        _check_folder(checkpoint, report)
+        facts = None
+        try:
+            facts = read_facts(checkpoint, place.name, team)
+            report.iteration = facts.iteration
+            _check_steps(facts, report)
+        except Damaged as error:
+            if quick and not damage:
+                raise
+            unreadable = error
+        rebuildable = [] if quick else _check_bytes(checkpoint, facts, damage, team, report)
+        for name in sorted(damage):
+            report.add("damaged", damage[name])
+        if not (facts or damage):
+            raise unreadable
+        _check_manifest(place.folder, set(damage), quick, team, report)
+    except Damaged as error:
+        report.add("interrupted" if isinstance(error, Interrupted) else "damaged", error)
+        return Checked(report, [])
+    return Checked(report, rebuildable)
+
+
+def _check_folder(checkpoint: Checkpoint, report: Report) -> None:
+    if partial := [key for key, tensor in checkpoint.tensors.items() if not tensor.is_complete]:
+        report.add("incomplete-tensor", "Only a part is stored of", partial)
+    unused = leftovers(checkpoint)
+    if COMMON in unused:
+        unused.remove(COMMON)
+        report.add("leftover-common-state", f"{checkpoint.folder / COMMON} is not from this save")
+    if unused:
+        report.notes.append(f"No load reads these leftovers of other saves: {some_of(unused)}.")
+    if checkpoint.stored.lacks_sidecar:
+        report.notes.append(f"{SIDECAR} is missing, so a file from another save is not noticed.")
+
+
+def _check_steps(facts: Facts, report: Report) -> None:
+    shown = ", ".join(f"{step:,.0f}" for step in facts.steps[:8])
+    if len(facts.steps) > 1:
+        report.add("steps-disagree", f"The optimizer's groups are at the steps {shown}")
+    if facts.iteration is None:
+        return
+    # Skipped updates leave the step behind.
+    lowest = 0.9 * facts.iteration - 1 - _OVERFLOWS_AT_START * facts.scales_loss
+    if not all(lowest <= step <= facts.iteration + 1 for step in facts.steps):
+        problem = f"The optimizer's step is {shown} at iteration {facts.iteration:,}"
+        report.add("step-far-from-iteration", problem)
+
+
+def _check_bytes(
+    checkpoint: Checkpoint, facts: Facts | None, damage: dict[str, str], team: Team, report: Report
+) -> list[Link]:
+    """Adds each further file that is damaged to `damage`."""
+    buckets, links = buckets_of(checkpoint), None
+    obstacle = why_not_comparable(checkpoint, facts) if facts else ""
+    if facts and not (damage or obstacle):
+        with contextlib.suppress(Damaged):  # The scan comes upon it too.
+            links = find_links(checkpoint, buckets, facts, team)
+    scanner = Scanner(checkpoint, links or Links.of_gaps(buckets))
+    items = [item for item in checkpoint.items if item.file not in damage]
+    results = dict(zip(items, team.map("Checking", scanner.scan, items, scanner.cost), strict=True))
+    report.bytes_read = sum(item.length for item in items)
+    for item, result in results.items():
+        if result.damage:
+            damage.setdefault(item.file, result.damage)
+    _report_values(results, report)
+    _report_names(checkpoint, results, report)
+    if obstacle:
+        report.notes.append(obstacle)
+    if damage or not (facts and links):
+        return []
+    mismatches: dict[int, Mismatch] = defaultdict(Mismatch)
+    for number, found in (each for result in results.values() for each in result.mismatches):
+        mismatches[number] = mismatches[number].plus(found)
+    return judge_rounding(checkpoint, facts, links, dict(mismatches), report)
+
+
+def _report_values(results: dict[Item, Scanned], report: Report) -> None:
+    not_finite: Counter[str] = Counter()
+    negative: Counter[str] = Counter()
+    for item, result in results.items():
+        not_finite[item.key] += result.not_finite
+        negative[item.key] += result.negative
+    if total := not_finite.total():
+        report.add("not-finite", f"NaN or infinity, {total:,} in all, in", +not_finite)
+    if total := negative.total():
+        report.add("negative-second-moment", f"Negative values, {total:,} in all, in", +negative)
+
+
+def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: Report) -> None:
+    common = results.get(checkpoint.common, Scanned())
+    if checkpoint.common.file == COMMON and (classes := common.names.intersection(OPTIMIZERS)):
+        report.add("optimizer-classes", f"{COMMON} names optimizer classes", classes)
+    names = checkpoint.index_names.union(*(result.names for result in results.values()))
+    dtypes = (f"torch.{name}" for name in DTYPES)
+    others = names.difference(
+        KNOWN, OPTIMIZERS, NESTING, BY_STORAGE, dtypes, [GETATTR], settings.allowed()
+    )
+    if unknown := sorted(name for name in others if not _TRUSTED_BY_TORCH.fullmatch(name)):
+        report.notes.append(
+            f"A load with the fixes refuses these names unless the job allows them, as with "
+            f"{settings.ALLOW}: {', '.join(unknown)}."
+        )
+
+
+def _check_manifest(folder: Path, known: set[str], quick: bool, team: Team, report: Report) -> None:
+    listed = {name: digest for name, digest in read_manifest(folder).items() if name not in known}
+    present = [name for name in listed if (folder / name).is_file()]
+    wrong = listed.keys() - set(present)
+    if not quick:
+        paths = [folder / name for name in present]
+        digests = team.map(f"Checking {MANIFEST}", sha256_of, paths, lambda p: p.stat().st_size)
+        wrong |= {
+            name for name, found in zip(present, digests, strict=True) if found != listed[name]
+        }
+    if wrong:
+        report.add("manifest-mismatch", f"Missing, or not as {MANIFEST} records", wrong)

@@ -1,0 +1,96 @@
+"""The folder's files, by their names and sizes."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from ..runtime.errors import CheckpointFixError, Damaged
+from ..runtime.layout import (
+    COMMON,
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    SHARD,
+    SIDECAR,
+    TEMPORARY,
+    is_plain_name,
+)
+from ..runtime.stored import open_file
+from .locate import require_torch_dist
+from .reader import Checkpoint
+
+
+def open_complete(folder: Path) -> Checkpoint:
+    require_torch_dist(folder)
+    checkpoint = Checkpoint(folder)
+    if damage := damaged_files(checkpoint):
+        raise damage[min(damage)]
+    return checkpoint
+
+
+def damaged_files(checkpoint: Checkpoint) -> dict[str, Damaged]:
+    ends: dict[str, int] = {}
+    for item in checkpoint.items:
+        ends[item.file] = max(ends.get(item.file, 0), item.start + item.length)
+    found = {}
+    for name, end in ends.items():
+        try:
+            if (size := checkpoint.file(name).size) < end:
+                path = checkpoint.folder / name
+                raise Damaged(f"{path} is truncated: it has {size:,} of {end:,} bytes")
+        except Damaged as error:
+            found[name] = error
+    return found
+
+
+def leftovers(checkpoint: Checkpoint) -> list[str]:
+    """What an older or a killed save has left in the folder."""
+    used = {item.file for item in checkpoint.items}
+    if checkpoint.stored.sidecar:
+        used.add(SIDECAR)
+    return [
+        name
+        for name in sorted(set(os.listdir(checkpoint.folder)) - used)
+        if name in (COMMON, SIDECAR)
+        or name.startswith(TEMPORARY)
+        # A writer with nothing to write leaves an empty file.
+        or (SHARD.match(name) and (checkpoint.folder / name).lstat().st_size)
+    ]
+
+
+def companions(checkpoint: Checkpoint) -> dict[str, Path]:
+    """The files that the framework or the user has put beside the checkpoint's own."""
+    top, found = checkpoint.folder, {}
+    own = {CONFIG, INDEX, MANIFEST, SIDECAR, *leftovers(checkpoint)}
+    own.update(item.file for item in checkpoint.items)
+    for name in sorted(set(os.listdir(top)) - own):
+        for path in (top / name).rglob("*") if (top / name).is_dir() else [top / name]:
+            if path.is_file() and not SHARD.match(name):
+                found[str(path.relative_to(top))] = path
+    return found
+
+
+def read_manifest(folder: Path) -> dict[str, str]:
+    """Each file's SHA-256 in Megatron's optional integrity.json."""
+    path = folder / MANIFEST
+    if not path.exists():
+        return {}
+    try:
+        found = json.loads(path.read_bytes())
+        files, algorithm = dict(found["files"].items()), found.get("algorithm", "sha256")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"{path} is damaged ({error!r})") from None
+    if algorithm != "sha256":
+        raise CheckpointFixError(f"{path} uses {str(algorithm)[:40]!r}, and only sha256 is known")
+    if not all(map(is_plain_name, files)):
+        raise Damaged(f"{path} is damaged: it names a file outside its folder")
+    return files
+
+
+def sha256_of(path: Path) -> str:
+    digest, block = hashlib.sha256(), memoryview(bytearray(256 << 10))
+    with open_file(path) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    return digest.hexdigest()

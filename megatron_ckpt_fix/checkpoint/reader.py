@@ -1,0 +1,149 @@
+"""The one reader. Its methods that read a pickle are for workers, since a bad one can kill them."""
+
+import functools
+import os
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..runtime.archive import Archive
+from ..runtime.layout import COMMON, COMMON_KEY
+from ..runtime.pickle_scan import names_in
+from ..runtime.stored import Stored, StoredFile, check_config
+from . import limits
+from .catalogue import Item, read_catalogue
+from .dtypes import DTYPES
+from .inert import unpickled
+from .leaves import Kind, Leaves, View, flatten
+
+TRAIN_STATE = "train_state.pt"  # The loops write it beside the checkpoint's own files.
+_MOST_OPEN_FILES = 64
+
+
+class Contents(NamedTuple):
+    leaves: Leaves
+    names: frozenset[str]
+
+
+class Opened(NamedTuple):
+    archive: Archive
+    descriptor: int
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.stored = Stored(folder)
+        check_config(folder)
+        self.tensors, self.objects, self.index_names = read_catalogue(self.stored)
+        is_listed = COMMON_KEY in self.objects
+        self.common = self.objects.pop(COMMON_KEY) if is_listed else self._whole_file(COMMON)
+        has_train_state = (folder / TRAIN_STATE).exists()
+        self.train_state = self._whole_file(TRAIN_STATE) if has_train_state else None
+        self._files: dict[str, StoredFile] = {}
+        self._process = os.getpid()
+
+    @property
+    def pickled_items(self) -> list[Item]:
+        return [self.common, *self.objects.values(), *filter(None, [self.train_state])]
+
+    @functools.cached_property
+    def items(self) -> list[Item]:
+        """In the order of the files."""
+        chunks = (chunk for tensor in self.tensors.values() for chunk in tensor.chunks)
+        return sorted([*chunks, *self.pickled_items])
+
+    def open(self, item: Item) -> Opened:
+        file = self.file(item.file)
+        return Opened(file.archive(item.start, item.start + item.length), file.raw.fileno())
+
+    def file(self, name: str) -> StoredFile:
+        if self._process != os.getpid():  # Else the workers would share each file's position.
+            self._files, self._process = {}, os.getpid()
+        file = self._files.pop(name, None)
+        if file is None:
+            is_ours = name != TRAIN_STATE
+            file = self.stored.open(name) if is_ours else StoredFile(self.folder / name, None)
+        self._files[name] = file
+        if len(self._files) > _MOST_OPEN_FILES:
+            self._files.pop(next(iter(self._files))).close()
+        return file
+
+    def view(self, chunk: Item, archive: Archive) -> View:
+        view = read_contents(archive).leaves[()]
+        dtype = self.tensors[chunk.key].dtype
+        if not (isinstance(view, View) and (view.dtype, view.count) == (dtype, chunk.elements)):
+            raise archive.damaged(f"the tensor is not the chunk of {chunk.key!r} that is listed")
+        return view
+
+    def contents(self, item: Item, archive: Archive) -> Contents:
+        """Megatron wraps an object in a list, which this takes off."""
+        leaves, names = read_contents(archive)
+        if "_extra_state" in item.key:
+            names |= _nested_names(archive, leaves)
+        if item.key != item.file and leaves[()] == Kind("list") and ("1",) not in leaves:
+            leaves = {path[1:]: leaf for path, leaf in leaves.items() if path} or leaves
+        return Contents(leaves, names)
+
+    def _whole_file(self, name: str) -> Item:
+        path = self.folder / name
+        return Item(name, 0, path.stat().st_size if path.exists() else 0, name)
+
+
+def read_contents(archive: Archive) -> Contents:
+    limits.check_size(
+        f"a pickle in {archive.name}", archive.size_of("data.pkl"), limits.PICKLE_BYTES
+    )
+    content = archive.read("data.pkl")
+    parse = _parse_once if len(content) < 1024 else _parse  # Most chunks have the same pickle.
+    contents = parse(content, archive.name)
+    for view in contents.leaves.values():
+        if isinstance(view, View):
+            size = archive.size_of(view.record)
+            if view.bytes_needed > size:
+                raise archive.damaged(f"a tensor is larger than its record {view.record!r}")
+            if view.count > max(size, limits.EXPANDED_ELEMENTS):
+                raise limits.PastLimit(f"a tensor in {archive.name} repeats its bytes too often")
+    return contents
+
+
+def with_numbers(archive: Archive, leaves: Leaves) -> Leaves:
+    """Puts each tensor of one element's value in its place."""
+    return {path: as_number(archive, leaf) for path, leaf in leaves.items()}
+
+
+def read_small_file(path: Path) -> Leaves:
+    """One that `torch.save` wrote, outside the checkpoint."""
+    limits.check_file_size(path, limits.PICKLE_BYTES)
+    file = StoredFile(path, None)
+    archive = file.archive(0, file.size)
+    return with_numbers(archive, read_contents(archive).leaves)
+
+
+def as_number(archive: Archive, leaf: Any) -> Any:
+    if isinstance(leaf, View) and leaf.count == 1 and archive.size_of(leaf.record) <= 1 << 20:
+        size, code, *_ = DTYPES[leaf.dtype]
+        if code:
+            return struct.unpack_from("<" + code, archive.read(leaf.record), leaf.offset * size)[0]
+    return leaf
+
+
+def _parse(content: bytes, where: str) -> Contents:
+    with unpickled(content, where) as (value, names):
+        return Contents(flatten(value, where), frozenset(names))
+
+
+_parse_once = functools.lru_cache(maxsize=1024)(_parse)
+
+
+def _nested_names(archive: Archive, leaves: Leaves) -> set[str]:
+    """Transformer Engine keeps a further pickle in its `_extra_state`."""
+    names: set[str] = set()
+    for leaf in leaves.values():
+        if isinstance(leaf, View) and leaf.dtype == "uint8" and leaf.count:
+            limits.check_size(archive.name, archive.size_of(leaf.record), limits.PICKLE_BYTES)
+            leaf = archive.read(leaf.record)[leaf.offset : leaf.bytes_needed]
+        if isinstance(leaf, bytes):
+            with limits.in_proportion_to(len(leaf), archive.name):
+                names |= names_in(leaf)
+    return names
