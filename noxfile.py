@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -37,10 +38,11 @@ def matrix(session: nox.Session) -> None:
         env = _path(*megatron)
         if earlier := [r for r in releases.PYTHON if r < release]:
             env["PREVIOUS_MEGATRON"] = str(releases.unpack(python, f"megatron-core=={earlier[-1]}"))
-        if not session.run("pytest", "-q", "-n2", "--dist=loadfile", "-m", "release", env=env):
-            continue  # With --install-only, the recorded results must stay.
-        _record(session, release, "doctor", env)
-        _record(session, release, "selftest", _path(*megatron, fused))
+        _record(session, release, env, "doctor")
+        with tempfile.TemporaryDirectory() as kept:
+            _record(session, release, _path(*megatron, fused), "selftest", "all", "--keep", kept)
+            tests = "pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"
+            session.run(*tests, env=env | {"KEPT_BY_SELFTEST": kept})
 
 
 @nox.session(python=False)
@@ -78,8 +80,11 @@ def sweep(session: nox.Session) -> None:
         if releases.PYTHON[release] == "3.12":
             extras += [releases.unpack(python, wheel) for wheel in releases.MUON]
         session.log(f"megatron-core {release}")
-        command = "-m", "megatron_ckpt_fix", "selftest", "--sweep"
-        session.run(python, *command, env=_path(*base, *extras))
+        with tempfile.TemporaryDirectory() as kept:
+            command = "-m", "megatron_ckpt_fix", "selftest", "--sweep", "--keep", kept
+            session.run(python, *command, env=_path(*base, *extras))
+            test = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
+            session.run(python, "-m", "pytest", "-q", test, env={"KEPT_BY_SELFTEST": kept})
 
 
 @nox.session(python=False, default=False)
@@ -89,6 +94,13 @@ def faults(session: nox.Session) -> None:
         session.log(f"megatron-core {release}")
         command = "-m", "pytest", "-qs", "tests/test_faults.py", "--all-faults"
         session.run(python, *command, env=_path(*base))
+
+
+@nox.session(python=False, default=False)
+def offline(session: nox.Session) -> None:
+    """A part of `make benchmark`, on a release that has `verify_integrity_manifest`."""
+    for _, python, (megatron, *_) in _environments(session, [releases.WITH_MANIFEST]):
+        session.run(python, "benchmarks/offline.py", env=_path(megatron))
 
 
 def _environments(
@@ -133,14 +145,7 @@ def _loop_tests(python: str, release: str) -> dict[str, list[Path]]:
     return tests
 
 
-def _record(session: nox.Session, release: str, command: str, env: dict[str, str]) -> None:
-    report = releases.RESULTS / f"{release}-{command}.json"
-    scope = ["all"] if command == "selftest" else []
-    try:
-        with report.open("w") as file:
-            session.run(
-                "megatron-ckpt-fix", command, *scope, "--json", env=env, stdout=file, stderr=None
-            )
-    except nox.command.CommandFailed:
-        print(report.read_text())
-        raise
+def _record(session: nox.Session, release: str, env: dict[str, str], *words: str) -> None:
+    report = session.run("megatron-ckpt-fix", *words, "--json", env=env, silent=True, stderr=None)
+    if report:  # With --install-only, the recorded results must stay.
+        (releases.RESULTS / f"{release}-{words[0]}.json").write_text(str(report))

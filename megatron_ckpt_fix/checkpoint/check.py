@@ -1,6 +1,5 @@
 """`check`: is a checkpoint complete and intact, and does it make sense?"""
 
-import contextlib
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -14,10 +13,10 @@ from .buckets import buckets_of
 from .catalogue import Item
 from .dtypes import BY_STORAGE, DTYPES
 from .facts import Facts, read_facts
-from .files import damaged_files, leftovers, read_manifest, sha256_of
+from .files import damaged_files, leftovers, open_checkpoint, read_manifest, sha256_of
 from .findings import Report, some_of
 from .links import Link, Links, find_links
-from .locate import Interrupted, Place, locate, require_torch_dist
+from .locate import Interrupted, Place, locate
 from .reader import Checkpoint
 from .rounding import judge_rounding, why_not_comparable
 from .scan import Scanned, Scanner
@@ -29,6 +28,7 @@ _TRUSTED_BY_TORCH = re.compile(
     r"|storage\.UntypedStorage|nn\.parameter\.Parameter|Size|Tensor|device)"
     r"|_codecs\.encode|collections\.Counter|numpy\.dtypes\.\w+"
 )
+_UNKNOWN_FILE = ""  # For damage that an earlier step met, which the scan will name again.
 _OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
 
 
@@ -39,7 +39,7 @@ class Checked(NamedTuple):
 
 def check(given: str, team: Team, quick: bool = False) -> Report:
     try:
-        place = locate(given)
+        place = team.alike(lambda: locate(given))
     except Damaged as error:
         report = Report(given)
         report.add("damaged", error)
@@ -48,11 +48,11 @@ def check(given: str, team: Team, quick: bool = False) -> Report:
 
 
 def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
-    report = Report(str(place.folder), notes=list(place.notes))
+    report, rebuildable = Report(str(place.folder), notes=list(place.notes)), []
+    damage: dict[str, str] = {}  # By file.
     try:
-        require_torch_dist(place.folder)
-        checkpoint = Checkpoint(place.folder)
-        damage = {name: str(error) for name, error in damaged_files(checkpoint).items()}
+        checkpoint = open_checkpoint(place.folder, team)
+        damage = damaged_files(checkpoint, team)
         _check_folder(checkpoint, report)
         facts = None
         try:
@@ -60,18 +60,14 @@ def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
             report.iteration = facts.iteration
             _check_steps(facts, report)
         except Damaged as error:
-            if quick and not damage:
-                raise
-            unreadable = error
-        rebuildable = [] if quick else _check_bytes(checkpoint, facts, damage, team, report)
-        for name in sorted(damage):
-            report.add("damaged", damage[name])
-        if not (facts or damage):
-            raise unreadable
+            damage.setdefault(_UNKNOWN_FILE, str(error))
+        if not quick:
+            rebuildable = _check_bytes(checkpoint, facts, damage, team, report)
         _check_manifest(place.folder, set(damage), quick, team, report)
     except Damaged as error:
         report.add("interrupted" if isinstance(error, Interrupted) else "damaged", error)
-        return Checked(report, [])
+    for name in sorted(damage.keys() - {_UNKNOWN_FILE} or damage):
+        report.add("damaged", damage[name])
     return Checked(report, rebuildable)
 
 
@@ -108,8 +104,10 @@ def _check_bytes(
     buckets, links = buckets_of(checkpoint), None
     obstacle = why_not_comparable(checkpoint, facts) if facts else ""
     if facts and not (damage or obstacle):
-        with contextlib.suppress(Damaged):  # The scan comes upon it too.
+        try:
             links = find_links(checkpoint, buckets, facts, team)
+        except Damaged as error:
+            damage[_UNKNOWN_FILE] = str(error)
     scanner = Scanner(checkpoint, links or Links.of_gaps(buckets))
     items = [item for item in checkpoint.items if item.file not in damage]
     results = dict(zip(items, team.map("Checking", scanner.scan, items, scanner.cost), strict=True))
@@ -158,7 +156,8 @@ def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: 
 
 
 def _check_manifest(folder: Path, known: set[str], quick: bool, team: Team, report: Report) -> None:
-    listed = {name: digest for name, digest in read_manifest(folder).items() if name not in known}
+    manifest = team.alike(lambda: read_manifest(folder))
+    listed = {name: digest for name, digest in manifest.items() if name not in known}
     present = [name for name in listed if (folder / name).is_file()]
     wrong = listed.keys() - set(present)
     if not quick:

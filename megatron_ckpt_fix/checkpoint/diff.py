@@ -50,7 +50,7 @@ class _Differ:
     ) -> None:
         self._team, self._tolerance, self._ignore = team, tolerance, ignore
         places = locate(a), locate(b)
-        self._first, self._second = self._sides = [open_complete(place.folder) for place in places]
+        self._first, self._second = self._sides = [open_complete(p.folder, team) for p in places]
         self._facts = [
             read_facts(c, p.name, team) for c, p in zip(self._sides, places, strict=True)
         ]

@@ -61,7 +61,7 @@ def compare_objects(
             differences.append(Difference(key, a, b))
             settled.add(path)
         else:
-            values += not isinstance(one[path], Kind)
+            values += 1
             if found := _difference(key, (one[path], other[path]), opened, tolerance):
                 differences.append(found)
                 if not (isinstance(one[path], Kind) and isinstance(other[path], Kind)):

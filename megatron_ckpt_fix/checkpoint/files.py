@@ -19,29 +19,36 @@ from ..runtime.layout import (
 from ..runtime.stored import open_file
 from .locate import require_torch_dist
 from .reader import Checkpoint
+from .team import Team
 
 
-def open_complete(folder: Path) -> Checkpoint:
-    require_torch_dist(folder)
-    checkpoint = Checkpoint(folder)
-    if damage := damaged_files(checkpoint):
-        raise damage[min(damage)]
+def open_checkpoint(folder: Path, team: Team) -> Checkpoint:
+    team.alike(lambda: require_torch_dist(folder))
+    return team.alike(lambda: Checkpoint(folder))
+
+
+def open_complete(folder: Path, team: Team) -> Checkpoint:
+    checkpoint = open_checkpoint(folder, team)
+    if damage := damaged_files(checkpoint, team):
+        raise Damaged(damage[min(damage)])
     return checkpoint
 
 
-def damaged_files(checkpoint: Checkpoint) -> dict[str, Damaged]:
+def damaged_files(checkpoint: Checkpoint, team: Team) -> dict[str, str]:
     ends: dict[str, int] = {}
     for item in checkpoint.items:
         ends[item.file] = max(ends.get(item.file, 0), item.start + item.length)
-    found = {}
-    for name, end in ends.items():
+
+    def flaw(name: str) -> str:
         try:
-            if (size := checkpoint.file(name).size) < end:
-                path = checkpoint.folder / name
-                raise Damaged(f"{path} is truncated: it has {size:,} of {end:,} bytes")
+            size, end = checkpoint.file(name).size, ends[name]
         except Damaged as error:
-            found[name] = error
-    return found
+            return str(error)
+        problem = f"{checkpoint.folder / name} is truncated: it has {size:,} of {end:,} bytes"
+        return problem if size < end else ""
+
+    flaws = team.map("Finding the files", flaw, list(ends))
+    return {name: found for name, found in zip(ends, flaws, strict=True) if found}
 
 
 def leftovers(checkpoint: Checkpoint) -> list[str]:

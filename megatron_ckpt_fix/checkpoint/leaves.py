@@ -69,7 +69,7 @@ def flatten(value: object, where: object) -> Leaves:
         nonlocal spent
         if len(path) > limits.DEPTH:
             raise PastLimit(f"{where} is nested deeper than the limit of {limits.DEPTH}")
-        if (spent := spent + 1) > limits.VALUES:
+        if (spent := spent + 1 + len(path) // 8) > limits.VALUES:
             raise PastLimit(f"{where} holds more values than the limit of {limits.VALUES:,}")
         if id(value) in enclosing:
             leaves[path] = Symbol("(an object that encloses it)")

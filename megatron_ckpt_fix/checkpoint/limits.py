@@ -12,7 +12,7 @@ INDEX_BYTES = 1 << 30
 PICKLE_BYTES = 64 << 20
 TEXT_BYTES = 64 << 20  # A tracker, a JSON file or run_config.yaml.
 DEPTH = 100
-VALUES = 500_000  # In one pickle. A list of numbers counts as one.
+VALUES = 500_000  # In one pickle. A list of numbers counts as one, and a deep value as several.
 DIMENSIONS = 32
 EXPANDED_ELEMENTS = 1 << 24  # In a tensor that has more elements than its storage.
 

@@ -19,10 +19,10 @@ from .team import isolated
 LATEST_TRAIN_STATE = f"latest_{TRAIN_STATE}"
 _ITERATION = re.compile(r"iter_([0-9]+)")
 _OTHER_FORMATS = {
+    r".*_model_states\.pt": "a DeepSpeed checkpoint",
     r"mp_rank_.*|model_optim_rng\.pt": "a checkpoint in Megatron's legacy `torch` format",
     re.escape(INDEX): "a checkpoint of plain torch.distributed.checkpoint, such as `fsdp_dtensor`",
     r".*\.safetensors|pytorch_model.*\.bin": "a Hugging Face model",
-    r".*_model_states\.pt": "a DeepSpeed checkpoint",
 }
 
 

@@ -26,6 +26,7 @@ class Match(NamedTuple):
     start: int
     elements: int
     weight: Item | None
+    fitting: tuple[int, ...] = ()  # Without a weight: the sizes of those that would have fitted.
 
 
 def head_of(checkpoint: Checkpoint, weight: Item) -> bytes:
@@ -63,7 +64,8 @@ class Matcher:
                     or self._lagging(bucket, at, parts)
                 )
                 end = at + weight.elements if weight else end
-                matches.append(Match(at, end - at, weight))
+                fitting = () if weight else (*whole, *(n for n in parts if at + 2 * n in ends))
+                matches.append(Match(at, end - at, weight, fitting))
             at = end
         return matches
 

@@ -94,14 +94,13 @@ def _judge_orphans(
     """Masters for which no weight was found are a fault only if a weight of their size is left."""
     if not links.orphans:
         return
-    wanted = {(keys.role_of(key).weight_dtype, elements) for key, elements in links.orphans}
     left = [
         key
         for key, tensor in checkpoint.tensors.items()
         # Grouped experts are stored transposed, so no run of masters matches them.
         if not keys.is_optimizer(key) and ".experts." not in key
         for chunk in tensor.chunks
-        if chunk not in claimed and (tensor.dtype, chunk.elements) in wanted
+        if chunk not in claimed and (tensor.dtype, chunk.elements) in links.wanted
     ]
     count = sum(elements for _, elements in links.orphans)
     if left:

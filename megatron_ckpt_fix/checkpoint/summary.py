@@ -26,7 +26,7 @@ _BOUND_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_b
 
 def summarise(given: str, team: Team) -> dict[str, Any]:
     place = locate(given)
-    checkpoint = open_complete(place.folder)
+    checkpoint = open_complete(place.folder, team)
     facts = read_facts(checkpoint, place.name, team)
 
     def names(item: Item) -> frozenset[str]:
@@ -60,7 +60,7 @@ def list_tensors(given: str, pattern: str) -> dict[str, Any]:
             "chunks": len(tensor.chunks),
             "bytes": sum(chunk.length for chunk in tensor.chunks),
         }
-        for key, tensor in sorted(open_complete(folder).tensors.items())
+        for key, tensor in sorted(open_complete(folder, Team()).tensors.items())
         if keys.matches(key, pattern)
     ]
     return {"path": str(folder), "tensors": tensors}

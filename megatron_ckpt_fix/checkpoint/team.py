@@ -47,6 +47,15 @@ class Team:
         finally:
             dist.destroy_process_group()
 
+    def alike(self, function: Callable[[], Result]) -> Result:
+        """For what every rank does itself. If it fails on one, it raises on all."""
+        try:
+            result = function()
+        except (CheckpointFixError, OSError) as error:
+            self._exchange(error)
+        self._exchange(None)
+        return result
+
     def map(
         self,
         activity: str,
@@ -66,10 +75,8 @@ class Team:
             part = sum(each[at] for each, at in zip(done, positions, strict=True))
             self._progress(activity, part / sum(each[-1] for each in done))
 
-        try:
-            found = run_shares(function, [[tasks[n] for n in share] for share in shares], show)
-        except (CheckpointFixError, OSError) as error:
-            self._exchange(error)  # Raises on every rank, since the caller may go on.
+        work = [[tasks[n] for n in share] for share in shares]
+        found = self.alike(lambda: run_shares(function, work, show))
         numbered = dict(zip(itertools.chain(*shares), itertools.chain(*found), strict=True))
         return list(itertools.chain(*self._exchange([numbered[n] for n in own])))
 

@@ -1,0 +1,178 @@
+"""The four commands, on what the installed Megatron has saved with the fixes and without."""
+
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from commands import differences, findings, refusal, report
+from states import common
+from support import at_least, command, probe
+
+from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
+from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
+from tools.synthetic import write
+
+pytestmark = pytest.mark.release
+
+EXPECTED_NOTES = ("only their low halves are stored", "dp_zero_gather_scatter does not show")
+
+
+@pytest.fixture(scope="module")
+def kept(request, tmp_path_factory):
+    """The matrix has run the selftest already."""
+    if folder := os.environ.get("KEPT_BY_SELFTEST"):
+        return Path(folder)
+    folder, fused = tmp_path_factory.mktemp("kept"), request.getfixturevalue("transformer_engine")
+    assert command("selftest", "all", "--keep", folder, path=[fused]).returncode == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def saved(kept):
+    def find(scenario, saver="fixed"):
+        (folder,) = kept.glob(f"checkpoint-{scenario}.{saver}.*")
+        return folder
+
+    return find
+
+
+@pytest.fixture(scope="module")
+def jobs(kept, tmp_path_factory, transformer_engine):
+    folder = tmp_path_factory.mktemp("jobs")
+    return folder, probe("offline_jobs.py", folder, kept, path=[transformer_engine], **ENVIRONMENT)
+
+
+def finished(kept, saver):
+    found = [path.parent for path in kept.glob(f"checkpoint-*.{saver}.*/metadata.json")]
+    assert len(found) >= 15
+    return found
+
+
+def test_no_finding_in_what_we_saved(kept):
+    for folder in finished(kept, "fixed"):
+        found = report("check", folder)
+        assert found["findings"] == [], folder
+        # Each stage updates its copy of a tied embedding, one on the host and one on the device.
+        copies = ["copies of a replicated"] * bool(re.search("offload.*pp2", folder.name))
+        for note in found["notes"]:
+            assert any(text in note for text in (*EXPECTED_NOTES, *copies)), folder
+
+
+def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
+    expected = {"overlap-dp2": ["stale-weights"]}
+    if not at_least(release, "0.20.1"):
+        expected["buckets-fully"] = ["shifted-optimizer-state"]
+    if not at_least(release, "0.19.2"):
+        offloaded = (name for name in SCENARIOS if "offload" in name and "fully" in name)
+        expected |= {name: ["optimizer-classes"] for name in offloaded}
+    found = {
+        folder.name.removeprefix("checkpoint-").split(".")[0]: list(kinds)
+        for folder in finished(kept, "stock")
+        if (kinds := findings(folder))
+    }
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "format", "steps", "resumes_on", "ranks"),
+    [
+        ("native-dp2", "torch's AdamW", "dp_reshardable", [4], "other-data-parallel-sizes", 2),
+        ("precise-fully", "FusedAdam", "fully_reshardable", [4], "any", 1),
+        ("offload-fully", "Adam with CPU offload", "fully_reshardable", [4], "any", 1),
+        ("new-lr", "torch's AdamW", None, [4], "any", 1),
+        ("sgd", "SGD", None, [], "any", 1),
+    ],
+)
+def test_inspect(saved, scenario, kind, format, steps, resumes_on, ranks):
+    found = report("inspect", saved(scenario))
+    rates = [pytest.approx(0.01 * (1 + math.cos(math.pi * 2 / 14)) / 2)]
+    expected = {"kinds": [kind], "format": format, "steps": steps, "learning_rates": rates}
+    assert found["optimizer"] == expected
+    assert (found["resumes_on"], found["writing_ranks"]) == (resumes_on, ranks)
+    files = [*saved(scenario).glob("*.distcp"), *saved(scenario).glob("common.pt")]
+    assert sum(found["bytes"].values()) == sum(file.stat().st_size for file in files)
+
+
+def test_inspect_names_the_classes(saved):
+    assert (
+        "torch.optim.adamw.AdamW" in report("inspect", saved("offload-fully", "stock"))["classes"]
+    )
+    assert "torch.optim.adamw.AdamW" not in report("inspect", saved("offload-fully"))["classes"]
+
+
+def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved):
+    found = report("diff", saved("control", "stock"), saved("control"))
+    assert (found["status"], found["differences"]) == (0, [])
+    assert found["padding"] > 0
+
+
+def test_the_reader_sees_what_megatron_loads(jobs, tmp_path):
+    folder, _ = jobs
+    loaded = torch.load(folder / "tp2.pt")
+    found = report("diff", folder / "tp2", write(tmp_path / "whole", loaded, common()))
+    assert found["elements"] == sum(tensor.numel() for tensor in loaded.values())
+    assert not loaded.keys() & {each["key"] for each in found["differences"]}
+
+
+def test_equal_across_tensor_and_pipeline_layouts(jobs):
+    folder, _ = jobs
+    assert differences(folder / "tp2", folder / "pp2", "--ignore", "random") == {}
+
+
+def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
+    folder, _ = jobs
+    found = report("diff", folder / "gated", folder / "gated-dp1")
+    assert (found["status"], found["differences"]) == (2, [])
+    assert found["not_compared"] == ["random is kept for 3 ranks in A and for 1 in B."]
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [("offload-half-tp2", "laid out differently"), ("offload-fully", "and fully_reshardable in B")],
+)
+def test_layouts_that_cannot_be_compared(saved, other, words):
+    found = report("diff", saved("offload"), saved(other), "--ignore", "random")
+    (reason,) = found["not_compared"]
+    assert words in reason and found["status"] != 0 and found["tensors"] > 0
+    assert not [each for each in found["differences"] if "optimizer." in each["key"]]
+
+
+def test_stock_resumes_the_repaired_copies(jobs, release):
+    _, verdicts = jobs
+    assert verdicts["overlap-dp2"] == ["drift", "exact"]
+    before, after = verdicts["offload-fully"]
+    assert after == "exact"  # As from a checkpoint that never named a class.
+    assert before == "exact" if at_least(release, "0.19.2") else "Weights only load" in before
+
+
+def test_rebuilt_weights_are_those_of_a_healthy_save(jobs, tmp_path):
+    """With a gated MLP, whose halves are stored apart, and three ranks, which cut parameters."""
+    folder, _ = jobs
+    assert list(findings(folder / "gated-stale")) == ["stale-weights"]
+    assert differences(folder / "gated-stale", folder / "gated")
+    assert report("repair", folder / "gated-stale", tmp_path / "out")["status"] == 0
+    assert differences(tmp_path / "out", folder / "gated") == {}
+
+
+def test_upstreams_manifest_is_checked(jobs, release, tmp_path):
+    copy = shutil.copytree(jobs[0] / "overlap-dp2", tmp_path / "copy")
+    assert findings(copy) == {}
+    with (copy / "metadata.json").open("a") as file:
+        file.write(" ")
+    assert list(findings(copy)) == ["manifest-mismatch"] * at_least(release, "0.17.1")
+
+
+def test_shifted_state_is_not_taken_for_stale_weights(saved, release, tmp_path):
+    source = saved("buckets-fully", "stock")
+    found = report("repair", source, tmp_path / "out")
+    lost = [] if at_least(release, "0.20.1") else ["shifted-optimizer-state"]
+    assert ([each["kind"] for each in found["findings"]], found["repaired"]) == (lost, [])
+    assert differences(source, tmp_path / "out") == {}
+
+
+def test_the_selftests_own_legacy_files_are_no_checkpoint(saved):
+    assert "is not a checkpoint" in refusal("check", saved("native-legacy"))

@@ -1,0 +1,96 @@
+"""Saves, repairs and resumes real jobs for tests/offline, and prints each resume's verdict."""
+
+import dataclasses
+import functools
+import json
+import sys
+from pathlib import Path
+
+from megatron_ckpt_fix import status
+from megatron_ckpt_fix.checkpoint.repair import repair
+from megatron_ckpt_fix.checkpoint.team import Team
+from megatron_ckpt_fix.selftest import machine
+from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
+from megatron_ckpt_fix.selftest.scenarios import FULLY, SCENARIOS, Scenario, Shape
+from megatron_ckpt_fix.selftest.trial import _train
+from megatron_ckpt_fix.selftest.verdict import compare
+
+STOCK, FIXED = "all", ""
+STALE = "stale-weights-with-overlapped-gather,uninitialised-padding"
+GATED = Scenario("gated", "fused", dp=3, overlap=True, shape=Shape(qwen=True))
+
+
+def load_and_save(scenario, source, target):
+    from megatron_ckpt_fix.selftest import saving
+    from megatron_ckpt_fix.selftest.job import Job
+
+    job = Job(scenario, 7, resuming=True)
+    saving.load(job, source, random=False)
+    saving.save(job, target)
+
+
+def store_plain_tensors(source, target):
+    import torch
+    from megatron.core.dist_checkpointing import load_plain_tensors
+
+    loaded = load_plain_tensors(str(source))
+    torch.save({key: value for key, value in loaded.items() if torch.is_tensor(value)}, target)
+
+
+def save_with_manifest(folder):
+    from megatron.core.dist_checkpointing import validation
+
+    if hasattr(validation, "save_integrity_manifest"):
+        validation.save_integrity_manifest(str(folder))
+
+
+def verify_manifest(folder):
+    from megatron.core.dist_checkpointing import validation
+
+    if hasattr(validation, "save_integrity_manifest"):
+        validation.verify_integrity_manifest(str(folder))
+
+
+def main(folder, kept):
+    machine.prepare("fused", False)
+    status()
+    launcher = Launcher("fused", False, folder, fork=True)
+
+    def run(disable, function, *arguments):
+        ranks = arguments[0].ranks if isinstance(arguments[0], Scenario) else 1
+        return launcher.run(functools.partial(function, *arguments), ranks, disable, "run")
+
+    def saved(name, saver):
+        (path,) = kept.glob(f"checkpoint-{name}.{saver}.*")
+        return path
+
+    def resumed_by_stock(scenario, source):
+        try:
+            return run(STOCK, _train, scenario, 4, 8, source, None)
+        except RankFailed as error:
+            return str(error)
+
+    verdicts = {}
+    for name in ("overlap-dp2", "offload-fully"):
+        scenario, source = SCENARIOS[name], saved(name, "stock")
+        run(STOCK, save_with_manifest, source)
+        repair(str(source), str(folder / name), Team())
+        run(STOCK, verify_manifest, folder / name)
+        traces = [resumed_by_stock(scenario, each) for each in (source, folder / name)]
+        healthy = resumed_by_stock(scenario, saved(name, "fixed"))
+        verdicts[name] = [t if isinstance(t, str) else compare(healthy, t).outcome for t in traces]
+
+    run(FIXED, _train, GATED, 0, 6, None, folder / "gated")
+    run(STALE, _train, GATED, 0, 6, None, folder / "gated-stale")
+    one_rank = dataclasses.replace(GATED, dp=1, overlap=False)
+    run(FIXED, load_and_save, one_rank, folder / "gated", folder / "gated-dp1")
+    two_ranks = Scenario("tp2", "fused", FULLY, tp=2, shape=GATED.shape)
+    run(FIXED, _train, two_ranks, 0, 2, None, folder / "tp2")
+    staged = dataclasses.replace(two_ranks, tp=1, pp=2)
+    run(FIXED, load_and_save, staged, folder / "tp2", folder / "pp2")
+    run(STOCK, store_plain_tensors, folder / "tp2", folder / "tp2.pt")
+    print(json.dumps(verdicts))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
