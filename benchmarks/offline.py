@@ -23,7 +23,7 @@ from megatron_ckpt_fix.selftest.scenarios import Scenario, Shape
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 _SHAPES = (
-    Shape(layers=8, hidden=320, ffn=960, heads=5, vocabulary=5632, qwen=True),
+    Shape(layers=8, hidden=320, ffn=960, heads=4, vocabulary=5632, qwen=True),
     Shape(layers=8, hidden=1024, ffn=3072, heads=16, vocabulary=16384, qwen=True),
 )
 _ROUNDS, _UPSTREAM_ROUNDS = 9, 3
@@ -53,11 +53,12 @@ def _save(shape: Shape, folder: Path) -> None:
     from megatron_ckpt_fix.selftest import saving
     from megatron_ckpt_fix.selftest.job import Job
 
-    job = Job(Scenario("benchmark", "native", shape=shape), seed=1)
+    job = Job(Scenario("benchmark", "native", shape=shape, tp=2), seed=1)
     job.train_step(1)
     saving.save(job, folder / "plain")
-    shutil.copytree(folder / "plain", folder / "manifest")
-    save_integrity_manifest(str(folder / "manifest"))
+    if os.environ["RANK"] == "0":
+        shutil.copytree(folder / "plain", folder / "manifest")
+        save_integrity_manifest(str(folder / "manifest"))
 
 
 def _prepare(scratch: Path) -> None:
@@ -71,7 +72,7 @@ def _prepare(scratch: Path) -> None:
     for number, shape in enumerate(_SHAPES):
         (folder := scratch / f"job{number}").mkdir()
         Launcher("native", False, scratch, True, 600).run(
-            functools.partial(_save, shape, folder), 1, "", "save"
+            functools.partial(_save, shape, folder), 2, "", "save"
         )
     tensor = synthetic.cut(torch.ones(100, 4), range(1, 100))
     for chunks in _CHUNKS:
@@ -107,7 +108,7 @@ def _megabytes(command: Command) -> float:
 
 
 def _cats(folder: Path) -> list[Command]:
-    """One for each of the two files that the rank has written, which are as large."""
+    """One for each of the two ranks' files, which are as large."""
     return [["cat", file] for file in folder.glob("*.distcp")]
 
 

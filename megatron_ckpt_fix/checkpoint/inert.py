@@ -54,13 +54,13 @@ def name_of(value: object) -> str:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, names: set[str]) -> None:
         super().__init__(io.BytesIO(content), encoding="utf-8")
-        self.names: set[str] = set()
+        self._names = names
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = dotted_name(module, name)
-        self.names.add(dotted)
+        self._names.add(dotted)
         return tuple if dotted == "torch.Size" else _class_for(dotted)
 
     def persistent_load(self, saved: object) -> StandIn:
@@ -72,8 +72,8 @@ def unpickled(content: bytes, where: object) -> Iterator[tuple[Any, set[str]]]:
     """The value, and the names in it. Only for a worker. The block counts as part of the parse."""
     with in_proportion_to(len(content), where):
         try:
-            unpickler = _Unpickler(content)
-            yield unpickler.load(), unpickler.names
+            names: set[str] = set()
+            yield _Unpickler(content, names).load(), names
         except (CheckpointFixError, MemoryError):
             raise
         except Exception as error:  # A garbled pickle can raise anything.

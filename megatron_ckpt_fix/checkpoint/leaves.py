@@ -90,8 +90,11 @@ def flatten(value: object, where: object) -> Leaves:
 def counts(values: Any) -> tuple[int, ...]:
     """For shapes, offsets and strides."""
     found = tuple(values)
-    if len(found) > limits.DIMENSIONS or not all(type(n) is int and 0 <= n < 2**63 for n in found):
-        raise ValueError("a shape or an offset is out of range")
+    if len(found) > limits.DIMENSIONS:
+        raise PastLimit(f"a tensor has more dimensions than the limit of {limits.DIMENSIONS}")
+    for number in found:
+        if type(number) is not int or number >> 63:
+            raise ValueError("a shape or an offset is out of range")
     return found
 
 

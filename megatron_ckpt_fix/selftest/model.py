@@ -43,6 +43,7 @@ def build_model(scenario: Scenario) -> tuple[Any, Any]:
         num_query_groups=shape.kv_heads,
         kv_channels=shape.head_size,
         normalization=normalization,
+        qk_layernorm=shape.qwen,
         gated_linear_unit=shape.qwen,
         activation_func=torch.nn.functional.silu if shape.qwen else torch.nn.functional.gelu,
         hidden_dropout=0.1,
