@@ -17,6 +17,7 @@ QWEN3 = Shape(
     head_size=128,
     vocabulary=151_936,
     qwen=True,
+    rotary=True,
 )
 
 

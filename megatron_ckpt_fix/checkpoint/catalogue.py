@@ -1,5 +1,6 @@
 """What `.metadata` lists, as plain values."""
 
+import functools
 import math
 import sys
 from pathlib import Path
@@ -67,12 +68,13 @@ def read_catalogue(stored: Stored) -> Catalogue:
 
 def _entries(index: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Item]]:
     places = {(key.fqn, key.offset): place for key, place in index.storage_data.items()}
+    shared = functools.lru_cache(maxsize=1 << 16)(counts)  # Offsets and sizes recur.
 
     def item(key: str, offsets: Any = None, sizes: Any = ()) -> Item:
         place = places[key, offsets]
         name = sys.intern(place.relative_path)
         start, length = counts((place.offset, place.length))
-        return Item(name, start, length, key, counts(offsets or ()), counts(sizes))
+        return Item(name, start, length, key, shared(offsets or ()), shared(sizes))
 
     tensors, objects = {}, {}
     for key, entry in index.state_dict_metadata.items():

@@ -64,7 +64,7 @@ def build_model(scenario: Scenario) -> tuple[Any, Any]:
         SEQUENCE,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        position_embedding_type="rope" if shape.qwen else "learned_absolute",
+        position_embedding_type="rope" if shape.rotary else "learned_absolute",
         share_embeddings_and_output_weights=scenario.tied,
     )
     gpt.model_type = ModelType.encoder_or_decoder

@@ -22,7 +22,8 @@ class Shape:
     kv_heads: int | None = None
     head_size: int | None = None
     vocabulary: int = 128
-    qwen: bool = False  # RMSNorm, gated MLP, rotary positions and no biases.
+    qwen: bool = False  # RMSNorm, gated MLP and no biases.
+    rotary: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Runs that meet a cut-off save, a spoiled file or a wrong path. Both loops take the same ones."""
 
+import json
+
 from resumes import EXACT, FIXED
+from support import command
 
 TRACKER, LATEST = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 IN_PLACE, MISREAD = "tracker-written-in-place", "tracker-misread"
@@ -47,6 +50,14 @@ class BadCheckpoints:
         trackers = list((bad.folder / "plain").glob("latest_*"))
         found = bad.ranks("plain")[0]["not durable"]  # Some releases save the last step twice.
         assert len(found) >= 2 * len(trackers) > 0 and not any(found)
+
+    def test_the_offline_commands_read_the_loops_folders(self, bad):
+        found = json.loads(command("inspect", bad.folder / "plain", "--json").stdout)
+        assert (found["iteration"], found["optimizer"]["steps"]) == (6, [6])
+        assert (found["layout"]["tensor"], found["layout"]["pipeline"]) == (1, 1)
+        found = json.loads(command("check", bad.folder / "plain", "--json").stdout)
+        assert (found["findings"], found["notes"]) == ([], [])
+        assert command("check", bad.folder / "unfinished").stdout.startswith("damaged: ")
 
     def test_a_typed_tracker_works(self, bad):
         assert bad.verdict("typed") == EXACT
