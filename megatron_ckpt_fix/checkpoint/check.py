@@ -8,17 +8,18 @@ from typing import NamedTuple
 from ..runtime import settings
 from ..runtime.allowlist import GETATTR, KNOWN, NESTING, OPTIMIZERS
 from ..runtime.errors import Damaged
-from ..runtime.layout import COMMON, MANIFEST, SIDECAR
+from ..runtime.layout import COMMON, MANIFEST
 from .buckets import buckets_of
 from .catalogue import Item
+from .consistency import check_facts, check_folder
 from .dtypes import BY_STORAGE, DTYPES
 from .facts import Facts, read_facts
-from .files import damaged_files, leftovers, open_checkpoint, read_manifest, sha256_of
-from .findings import Report, some_of
+from .files import damaged_files, open_checkpoint, read_manifest, sha256_of
+from .findings import Report
 from .links import Link, Links, find_links
 from .locate import Interrupted, Place, locate
 from .reader import Checkpoint
-from .rounding import judge_rounding, why_not_comparable
+from .rounding import Judge, why_not_comparable
 from .scan import Scanned, Scanner
 from .team import Team
 from .values import Mismatch
@@ -29,7 +30,6 @@ _TRUSTED_BY_TORCH = re.compile(
     r"|_codecs\.encode|collections\.Counter|numpy\.dtypes\.\w+"
 )
 _UNKNOWN_FILE = ""  # For damage that an earlier step met, which the scan will name again.
-_OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
 
 
 class Checked(NamedTuple):
@@ -39,7 +39,7 @@ class Checked(NamedTuple):
 
 def check(given: str, team: Team, quick: bool = False) -> Report:
     try:
-        place = team.alike(lambda: locate(given))
+        place = team.on_every_rank(lambda: locate(given))
     except Damaged as error:
         report = Report(given)
         report.add("damaged", error)
@@ -53,12 +53,11 @@ def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
     try:
         checkpoint = open_checkpoint(place.folder, team)
         damage = damaged_files(checkpoint, team)
-        _check_folder(checkpoint, report)
+        check_folder(checkpoint, report)
         facts = None
         try:
             facts = read_facts(checkpoint, place.name, team)
-            report.iteration = facts.iteration
-            _check_steps(facts, report)
+            check_facts(checkpoint, place, facts, report)
         except Damaged as error:
             damage.setdefault(_UNKNOWN_FILE, str(error))
         if not quick:
@@ -69,32 +68,6 @@ def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
     for name in sorted(damage.keys() - {_UNKNOWN_FILE} or damage):
         report.add("damaged", damage[name])
     return Checked(report, rebuildable)
-
-
-def _check_folder(checkpoint: Checkpoint, report: Report) -> None:
-    if partial := [key for key, tensor in checkpoint.tensors.items() if not tensor.is_complete]:
-        report.add("incomplete-tensor", "Only a part is stored of", partial)
-    unused = leftovers(checkpoint)
-    if COMMON in unused:
-        unused.remove(COMMON)
-        report.add("leftover-common-state", f"{checkpoint.folder / COMMON} is not from this save")
-    if unused:
-        report.notes.append(f"No load reads these leftovers of other saves: {some_of(unused)}.")
-    if checkpoint.stored.lacks_sidecar:
-        report.notes.append(f"{SIDECAR} is missing, so a file from another save is not noticed.")
-
-
-def _check_steps(facts: Facts, report: Report) -> None:
-    shown = ", ".join(f"{step:,.0f}" for step in facts.steps[:8])
-    if len(facts.steps) > 1:
-        report.add("steps-disagree", f"The optimizer's groups are at the steps {shown}")
-    if facts.iteration is None:
-        return
-    # Skipped updates leave the step behind.
-    lowest = 0.9 * facts.iteration - 1 - _OVERFLOWS_AT_START * facts.scales_loss
-    if not all(lowest <= step <= facts.iteration + 1 for step in facts.steps):
-        problem = f"The optimizer's step is {shown} at iteration {facts.iteration:,}"
-        report.add("step-far-from-iteration", problem)
 
 
 def _check_bytes(
@@ -124,7 +97,7 @@ def _check_bytes(
     mismatches: dict[int, Mismatch] = defaultdict(Mismatch)
     for number, found in (each for result in results.values() for each in result.mismatches):
         mismatches[number] = mismatches[number].plus(found)
-    return judge_rounding(checkpoint, facts, links, dict(mismatches), report)
+    return Judge(checkpoint, facts, links, team, report).judge(dict(mismatches))
 
 
 def _report_values(results: dict[Item, Scanned], report: Report) -> None:
@@ -156,7 +129,7 @@ def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: 
 
 
 def _check_manifest(folder: Path, known: set[str], quick: bool, team: Team, report: Report) -> None:
-    manifest = team.alike(lambda: read_manifest(folder))
+    manifest = team.on_every_rank(lambda: read_manifest(folder))
     listed = {name: digest for name, digest in manifest.items() if name not in known}
     present = [name for name in listed if (folder / name).is_file()]
     wrong = listed.keys() - set(present)

@@ -2,6 +2,7 @@
 
 import filecmp
 import functools
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,11 @@ class _Differ:
         self._compare_objects()
         self._compare_files()
         result.differences.sort(key=lambda difference: difference.key)
-        result.not_compared = [reason for reason in self._obstacles if reason in self._skipped]
+        result.not_compared = [
+            " --ignore ".join([f"{reason} To leave it out, add", *map(shlex.quote, patterns)])
+            for reason, patterns in self._obstacles.items()
+            if reason in self._skipped
+        ]
         unused = (pattern for pattern in self._ignore if pattern not in self._skipped)
         result.notes += [f"--ignore {pattern} left nothing further out." for pattern in unused]
         if not (result.tensors or result.values or result.differences or result.not_compared):
@@ -91,7 +96,7 @@ class _Differ:
         gaps = [self._gaps(*side) for side in zip(self._sides, self._facts, strict=True)]
         for a, b in pairs:
             chunks = _without(gaps[0], a), _without(gaps[1], b)
-            tasks += list(overlaps(*chunks))
+            tasks += overlaps(*chunks)
             expected[a.key] = max(sum(chunk.elements for chunk in each) for each in chunks)
             self._result.padding += max(a.stored_elements, b.stored_elements) - expected[a.key]
         tasks.sort(key=lambda task: task.chunk)

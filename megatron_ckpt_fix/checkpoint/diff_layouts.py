@@ -15,7 +15,8 @@ def incomparable(first: Checkpoint, second: Checkpoint, facts: list[Facts]) -> d
     found: dict[str, list[str]] = {}
     formats = [each.format or "undistributed" for each in facts]
     states = [_state_shapes(checkpoint) for checkpoint in (first, second)]
-    optimizer = ["optimizer", "chained_*.optimizer"]
+    is_chained = any(key.startswith("chained_") for shapes in states for key in shapes)
+    optimizer = ["optimizer", *["chained_*.optimizer"] * is_chained]
     advice = "Only fully_reshardable state means the same on every layout."
     if all(states) and formats[0] != formats[1]:
         reason = f"The optimizer's state is {formats[0]} in A and {formats[1]} in B. {advice}"
@@ -27,7 +28,7 @@ def incomparable(first: Checkpoint, second: Checkpoint, facts: list[Facts]) -> d
     for name in sorted(one.keys() & other.keys()):
         if one[name] != other[name] and "_extra_state" not in name:
             a, b = (" and ".join(sorted(each[name])).replace(".", "x") for each in (one, other))
-            found[f"{name} is kept for {a} ranks in A and for {b} in B."] = [f"{name}/*"]
+            found[f"{name} is kept for {a} ranks in A and for {b} in B."] = [name]
     return found
 
 

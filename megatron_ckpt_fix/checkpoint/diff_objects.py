@@ -9,7 +9,7 @@ import numpy
 from .arrays import Array, bits_in, record_bytes
 from .catalogue import Item
 from .comparison import Tally, Tolerance, compare_bits
-from .leaves import Inline, Kind, Path, Symbol, View
+from .leaves import Inline, KeyPath, Kind, Symbol, View
 from .reader import Checkpoint, Opened, as_number
 
 _LONGEST_TEXT = 80
@@ -48,7 +48,7 @@ def compare_objects(
     one = first.contents(pair.a, opened[0].archive).leaves
     other = second.contents(pair.b, opened[1].archive).leaves
     values, differences, skipped = 0, [], set()
-    settled: set[Path] = set()  # Whose parts need no line of their own.
+    settled: set[KeyPath] = set()  # Whose parts need no line of their own.
     for path in one | other:
         key = ".".join([pair.key, *path])
         if path and path[:-1] in settled:

@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .arrays import chunk_bits
@@ -21,20 +22,30 @@ class Overlaps(NamedTuple):
         return str(self.chunk)
 
 
-def overlaps(one: Sequence[Item], other: Sequence[Item]) -> Iterator[Overlaps]:
-    """The second list is in the order of its offsets."""
-    exact = {(chunk.offsets, chunk.sizes): chunk for chunk in other}
-    starts = [chunk.offsets[:1] for chunk in other]
-    reach = list(itertools.accumulate((_ends(chunk)[:1] for chunk in other), max))
-    for chunk in (chunk for chunk in one if chunk.elements):
-        if twin := exact.get((chunk.offsets, chunk.sizes)):
-            yield Overlaps(chunk, [twin])
-            continue
-        first = bisect.bisect_right(reach, chunk.offsets[:1])
-        nearby = other[first : bisect.bisect_left(starts, _ends(chunk)[:1])]
-        yield Overlaps(
-            chunk, [each for each in nearby if all(a < b for a, b in _shared(chunk, each))]
-        )
+class _Grid:
+    """Finds chunks by a search along one axis after the other."""
+
+    def __init__(self, chunks: Sequence[Item], axis: int = 0) -> None:
+        self._chunks, self._axis = chunks, axis
+        rows = defaultdict(list)
+        for chunk in chunks if len(chunks) > 1 and axis < len(chunks[0].offsets) else ():
+            rows[chunk.offsets[axis]].append(chunk)
+        self._starts = sorted(rows)
+        self._rows = [_Grid(rows[start], axis + 1) for start in self._starts]
+        ends = (start + max(c.sizes[axis] for c in rows[start]) for start in self._starts)
+        self._reach = list(itertools.accumulate(ends, max))
+
+    def overlapping(self, chunk: Item) -> list[Item]:
+        if not self._rows:
+            return [each for each in self._chunks if all(a < b for a, b in _shared(chunk, each))]
+        first = bisect.bisect_right(self._reach, chunk.offsets[self._axis])
+        last = bisect.bisect_left(self._starts, _ends(chunk)[self._axis])
+        return [each for row in self._rows[first:last] for each in row.overlapping(chunk)]
+
+
+def overlaps(one: Sequence[Item], other: Sequence[Item]) -> list[Overlaps]:
+    grid = _Grid(other)
+    return [Overlaps(chunk, grid.overlapping(chunk)) for chunk in one if chunk.elements]
 
 
 def compare_chunk(

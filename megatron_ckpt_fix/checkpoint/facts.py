@@ -12,7 +12,7 @@ from .locate import iteration_in
 from .reader import Checkpoint, with_numbers
 from .team import Team
 
-_RUN_CONFIG = "run_config.yaml"
+RUN_CONFIG = "run_config.yaml"
 _OPTIMIZER_PARTS = re.compile(r"\.(optimizer|grad_scaler)/")
 
 
@@ -24,6 +24,7 @@ class Facts:
     steps: list[float]  # The distinct counters.
     format: str | None  # That of the distributed optimizer.
     scales_loss: bool
+    is_from_bridge: bool
 
 
 def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
@@ -55,6 +56,7 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         format=next((each for each in formats if isinstance(each, str)), None),
         scales_loss=any("grad_scaler" in path for path in optimizer[0])
         or any("grad_scaler" in item.key for item in parts),
+        is_from_bridge=("checkpoint_version",) in common and ("args",) not in common,
     )
 
 
@@ -83,7 +85,7 @@ def _arguments(common: Leaves) -> dict[str, Any]:
 
 def _run_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Only plain values of three sections. A YAML parser would take longer than all the rest."""
-    path, found = checkpoint.folder / _RUN_CONFIG, {}
+    path, found = checkpoint.folder / RUN_CONFIG, {}
     limits.check_file_size(path, limits.TEXT_BYTES)
     text = path.read_text("utf-8", "replace") if path.is_file() else ""
     for section in re.findall(r"^(?:model|ddp|optimizer):\n((?: .*\n)+)", text, re.MULTILINE):

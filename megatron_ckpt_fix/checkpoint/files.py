@@ -23,8 +23,8 @@ from .team import Team
 
 
 def open_checkpoint(folder: Path, team: Team) -> Checkpoint:
-    team.alike(lambda: require_torch_dist(folder))
-    return team.alike(lambda: Checkpoint(folder))
+    team.on_every_rank(lambda: require_torch_dist(folder))
+    return team.on_every_rank(lambda: Checkpoint(folder))
 
 
 def open_complete(folder: Path, team: Team) -> Checkpoint:
@@ -44,8 +44,9 @@ def damaged_files(checkpoint: Checkpoint, team: Team) -> dict[str, str]:
             size, end = checkpoint.file(name).size, ends[name]
         except Damaged as error:
             return str(error)
-        problem = f"{checkpoint.folder / name} is truncated: it has {size:,} of {end:,} bytes"
-        return problem if size < end else ""
+        if size >= end:
+            return ""
+        return f"{checkpoint.folder / name} is truncated: it has {size:,} of {end:,} bytes"
 
     flaws = team.map("Finding the files", flaw, list(ends))
     return {name: found for name, found in zip(ends, flaws, strict=True) if found}

@@ -11,7 +11,8 @@ _REPAIR = "`megatron-ckpt-fix repair`"
 _CAUSES_AND_REMEDIES = {
     "damaged": (
         "A save or a copy did not finish, or a file was changed afterwards.",
-        "Restore it from a backup, or resume from an earlier checkpoint that passes this check.",
+        "Unless the line above says how to mend it, copy or restore it again, hidden files too. Or "
+        "resume from an earlier checkpoint that passes this check.",
     ),
     "interrupted": (
         "The job was killed after the new checkpoint was complete. Nothing is lost.",
@@ -25,6 +26,10 @@ _CAUSES_AND_REMEDIES = {
     "incomplete-tensor": (
         "The save was given only some shards of the tensor. A load leaves the rest uninitialised.",
         _GO_BACK,
+    ),
+    "optimizer-state-missing": (
+        "Stock Megatron up to 0.19.2 reuses a cached save plan, and leaves out keys that are new.",
+        f"The optimizer's state is lost: {_WEIGHTS_ALONE}",
     ),
     "leftover-common-state": (
         "An older release saved into this folder before. Stock Megatron prefers its common.pt, and "

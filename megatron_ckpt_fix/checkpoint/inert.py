@@ -17,7 +17,7 @@ STORAGE = "(storage)"
 class StandIn:
     """Remembers what the pickle gave it. A dict of state becomes its attributes."""
 
-    __slots__ = ("__dict__", "_arguments", "_members", "_state")
+    __slots__ = ("__dict__", "_arguments", "_entries", "_members", "_state")
     dotted: ClassVar[str]
     offset = None  # torch's MetadataIndex leaves this default out of its state.
     _arguments: tuple[Any, ...]
@@ -42,7 +42,9 @@ class StandIn:
         self._members.append(member)
 
     def __setitem__(self, key: object, value: object) -> None:
-        self.__dict__[key] = value  # type: ignore[index]
+        if not hasattr(self, "_entries"):
+            self._entries: dict[object, object] = {}
+        self._entries[key] = value
 
     add = append
 

@@ -40,6 +40,13 @@ def neutral(key: str) -> str:
     return f"{role.bucket}.{role.state}" if role.bucket else key
 
 
+def with_state(key: str, state: str) -> str:
+    """The key of the same parameter's, or the same bucket's, other state."""
+    if found := _NAMED.fullmatch(key):
+        return key[: found.start(1)] + state + key[found.end(1) :]
+    return f"{key.rpartition('.')[0]}.{state}"
+
+
 def is_optimizer(key: str) -> bool:
     return bool(re.match(_OPTIMIZER, key))
 
@@ -64,4 +71,5 @@ def component_of(key: str) -> str:
 
 def matches(key: str, pattern: str) -> bool:
     """A shell pattern for the whole key, or for its start up to a dot or a slash."""
-    return any(fnmatch.fnmatchcase(key, pattern + rest) for rest in ("", "[./]*"))
+    stem = pattern.rstrip("./")
+    return fnmatch.fnmatchcase(key, pattern) or fnmatch.fnmatchcase(key, f"{stem}[./]*")

@@ -9,8 +9,8 @@ from .dtypes import BY_STORAGE, DTYPES
 from .inert import STORAGE, StandIn, name_of
 from .limits import PastLimit
 
-Path = tuple[str, ...]
-Leaves = dict[Path, Any]
+KeyPath = tuple[str, ...]
+Leaves = dict[KeyPath, Any]
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _TENSORS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
@@ -65,7 +65,7 @@ def flatten(value: object, where: object) -> Leaves:
     enclosing: set[int] = set()
     spent = 0
 
-    def visit(value: Any, path: Path) -> None:
+    def visit(value: Any, path: KeyPath) -> None:
         nonlocal spent
         if len(path) > limits.DEPTH:
             raise PastLimit(f"{where} is nested deeper than the limit of {limits.DEPTH}")
@@ -78,7 +78,7 @@ def flatten(value: object, where: object) -> Leaves:
         enclosing.add(id(value))
         for key, part in parts:
             label = _label(key)
-            while (*path, label) in leaves:  # Such as the keys 1 and "1".
+            while (*path, label) in leaves:  # Such as an attribute and an item of one name.
                 label += "'"
             visit(part, (*path, label))
         enclosing.remove(id(value))
@@ -144,6 +144,7 @@ def _split_object(value: StandIn) -> tuple[object, Any]:
         return Symbol(".".join(map(_label, arguments))), ()
     parts = [("(arguments)", arguments or None), ("(state)", state), ("(members)", members)]
     found = [*((key, part) for key, part in parts if part is not None), *vars(value).items()]
+    found += getattr(value, "_entries", {}).items()
     if arguments and len(found) == 1 and all(isinstance(each, int | str) for each in arguments):
         return Symbol(f"{name}({', '.join(map(_label, arguments))})"), ()
     return Kind(name), found
@@ -173,4 +174,4 @@ def _label(key: Any) -> str:
         return f"({', '.join(map(_label, key))})"
     if isinstance(key, StandIn):
         return name_of(key) + _label(key._arguments)
-    return name_of(key) or str(key)
+    return repr(key) if isinstance(key, str) and key.isdigit() else name_of(key) or str(key)

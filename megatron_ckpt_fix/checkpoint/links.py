@@ -33,7 +33,7 @@ class Link(NamedTuple):
 class Links:
     found: list[Link] = field(default_factory=list)
     orphans: list[tuple[str, int]] = field(default_factory=list)  # The masters' key, and count.
-    wanted: set[tuple[str, int]] = field(default_factory=set)  # Types and sizes that fit those.
+    orphan_sizes: set[tuple[str, int]] = field(default_factory=set)  # With each one's type.
     gaps: set[tuple[str, int]] = field(default_factory=set)  # By bucket and start.
     possible_gaps: set[tuple[str, int]] = field(default_factory=set)
 
@@ -100,10 +100,10 @@ def _matcher(checkpoint: Checkpoint, facts: Facts, dtype: str, team: Team) -> Ma
 def _add_by_content(links: Links, buckets: list[Bucket], matcher: Matcher, team: Team) -> None:
     walks = team.map("Matching master weights", matcher.walk, buckets)
     for bucket, matches in zip(buckets, walks, strict=True):
-        for start, elements, weight, fitting in matches:
+        for start, elements, weight, possible_sizes in matches:
             if weight is None:
                 links.orphans.append((bucket.masters.tensor.key, elements))
-                links.wanted.update((bucket.weight_dtype, size) for size in fitting)
+                links.orphan_sizes.update((bucket.weight_dtype, size) for size in possible_sizes)
                 continue
             parts = tuple(
                 Part(chunk, skipped, chunk.offsets[0] + skipped - start, count)

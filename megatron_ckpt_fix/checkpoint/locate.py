@@ -49,8 +49,8 @@ def locate(given: str) -> Place:
     if not chosen:
         return Place(path, name=Path(os.path.abspath(given)).name)
     tracker, name = next(iter(chosen.items()))
-    if not (path / name).is_dir():
-        raise Damaged(f"{path / tracker} names {name}, which is missing")
+    if not ((path / name).is_dir() and os.listdir(path / name)):
+        raise Damaged(f"{path / tracker} names {name}, which is missing or empty")
     notes = tuple(
         f"{tracker} names {name}, which was taken, and {other} names {their}. Megatron-LM up to "
         "0.20.1 follows the second."

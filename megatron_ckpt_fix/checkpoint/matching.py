@@ -15,10 +15,12 @@ from .buckets import Bucket
 from .catalogue import Item
 from .facts import Facts, is_number
 from .reader import Checkpoint
+from .updates import direction
 
 HEAD = 256
 _SMALL = 1 << 16  # Norms and biases can look alike, so these are compared whole.
 _LEAST_PART = 16  # A smaller weight might match a part of a parameter by chance.
+_GLANCE, _SHORTLIST = 8, 32  # So many elements choose so many large weights to look at.
 _MARGIN = 4  # How many times farther, squared, the second best weight must be.
 
 
@@ -26,7 +28,7 @@ class Match(NamedTuple):
     start: int
     elements: int
     weight: Item | None
-    fitting: tuple[int, ...] = ()  # Without a weight: the sizes of those that would have fitted.
+    possible_sizes: tuple[int, ...] = ()  # Those that the weight could have, if none was found.
 
 
 def head_of(checkpoint: Checkpoint, weight: Item) -> bytes:
@@ -46,27 +48,39 @@ class Matcher:
             self._by_head[head].append(weight)
             self._by_size[weight.elements].append(weight)
         self._head_values = functools.cache(self._head_values_of)
+        self._glances = functools.cache(lambda size: self._head_values(size)[:, :_GLANCE].T.copy())
 
     def walk(self, bucket: Bucket) -> list[Match]:
         """Every range of the bucket but its gaps."""
-        matches, at, ends = [], 0, set(bucket.ends)
+        matches: list[Match] = []
+        ties: dict[tuple[tuple[Item, ...], bytes], list[int]] = defaultdict(list)
+        at, ends = 0, set(bucket.ends)
         while at < bucket.size:
-            weight, end = None, bucket.end_of_chunk_at(at)
+            end = bucket.end_of_chunk_at(at)
             if at not in bucket.gaps and at not in bucket.possible_gaps:
                 room = bucket.room_at(at)
                 sizes = sorted((n for n in self._by_size if n <= room), reverse=True)
                 whole = [n for n in sizes if at + n in ends]
                 # Megatron stores some parameters in parts, such as the halves of a gated MLP.
                 parts = [n for n in sizes if at + n not in ends and n >= _LEAST_PART]
-                weight = (
-                    self._equal(bucket, at, whole + parts)
-                    or self._lagging(bucket, at, whole)
-                    or self._lagging(bucket, at, parts)
-                )
-                end = at + weight.elements if weight else end
-                fitting = () if weight else (*whole, *(n for n in parts if at + 2 * n in ends))
-                matches.append(Match(at, end - at, weight, fitting))
+                equal = self._equal(bucket, at, whole + parts)
+                found = [equal] if equal else self._lagging(bucket, at, whole)
+                found = found or self._lagging(bucket, at, parts)
+                if len(found) == 1:
+                    end = at + found[0].elements
+                    matches.append(Match(at, end - at, found[0]))
+                else:
+                    if {weight.elements for weight in found} == {end - at} and end - at <= _SMALL:
+                        content = self._rounded(bucket, at, end - at).tobytes()
+                        ties[tuple(found), content].append(len(matches))
+                    halves = (n for n in parts if at + 2 * n in ends)
+                    matches.append(Match(at, end - at, None, (*whole, *halves)))
             at = end
+        # The norms of queries and keys can be twins. If their masters are too, any order is right.
+        for (weights, _), numbers in ties.items():
+            if len(numbers) == len(weights):
+                for number, weight in zip(numbers, weights, strict=True):
+                    matches[number] = Match(matches[number].start, weight.elements, weight)
         return matches
 
     def _equal(self, bucket: Bucket, at: int, sizes: list[int]) -> Item | None:
@@ -90,16 +104,22 @@ class Matcher:
                     return weight
         return None
 
-    def _lagging(self, bucket: Bucket, at: int, sizes: list[int]) -> Item | None:
+    def _lagging(self, bucket: Bucket, at: int, sizes: list[int]) -> list[Item]:
+        """The nearest weight, and those that are nearly as near."""
         ranked: list[tuple[float, Item]] = []
         for size in sizes:
-            distances = self._distances(bucket, at, self._head_values(size))
+            heads, rows = self._head_values(size), numpy.arange(len(self._by_size[size]))
+            if size > _SMALL and len(rows) > _SHORTLIST:  # Such as thousands of experts.
+                first = self._values(self._rounded(bucket, at, _GLANCE))
+                rough = numpy.square(self._glances(size) - first[:, None]).sum(axis=0)
+                rows = numpy.argpartition(rough, _SHORTLIST)[:_SHORTLIST]
+            distances = self._distances(bucket, at, heads[rows])
             close = numpy.flatnonzero(distances <= _MARGIN * distances.min())
-            ranked += [(distances[n], self._by_size[size][n]) for n in close]
+            ranked += [(distances[n], self._by_size[size][rows[n]]) for n in close]
         if len(close_ones := _contenders(ranked)) > 1:
             ranked = [(self._whole_distance(bucket, at, weight), weight) for weight in close_ones]
             close_ones = _contenders(ranked)
-        return close_ones[0] if len(close_ones) == 1 else None
+        return sorted(close_ones)
 
     def _whole_distance(self, bucket: Bucket, at: int, weight: Item) -> float:
         bits = flat(chunk_bits(self._checkpoint, weight))[:_SMALL]
@@ -117,22 +137,17 @@ class Matcher:
             distances = numpy.fmin((weights - now) ** 2, (weights - before) ** 2).mean(axis=1)
             return numpy.where(distances <= (now**2).mean() / _MARGIN, distances, numpy.inf)
 
-    def _last_update(self, bucket: Bucket, at: int, count: int) -> Array:
+    def _last_update(self, bucket: Bucket, at: int, count: int) -> Array | float:
         """Roughly, since the stored rate is already the next step's."""
-        group = self._facts.groups[0] if self._facts.groups else {}
-        settings = [group.get(name) for name in ("lr", "betas.0", "betas.1", "eps", "step")]
         lines = [bucket.states.get(name) for name in ("exp_avg", "exp_avg_sq")]
         moments = [
             line.read(at, count).view(numpy.float32)
             for line in lines
             if line and (line.tensor.dtype, line.tensor.shape) == ("float32", (bucket.size,))
         ]
-        if len(moments) < 2 or not all(map(is_number, settings)):
-            return numpy.zeros(count, numpy.float32)
-        rate, beta1, beta2, eps, step = numpy.array(settings, numpy.float64)
-        mean, square = moments[0] / (1 - beta1**step), moments[1] / (1 - beta2**step)
-        update: Array = rate * mean / (numpy.sqrt(square) + eps)
-        return update.astype(numpy.float32)
+        update = direction(moments, self._facts) if len(moments) == 2 else None
+        rate = self._facts.groups[0].get("lr") if self._facts.groups else None
+        return update * numpy.float32(rate) if update is not None and is_number(rate) else 0.0
 
     def _rounded(self, bucket: Bucket, at: int, count: int) -> Array:
         return rounded(bucket.masters.read(at, count), self._dtype)

@@ -37,7 +37,12 @@ class Repair:
 
 
 def repair(given: str, output: str, team: Team) -> Repair:
-    place = locate(given)
+    try:
+        place = locate(given)
+    except Damaged as error:
+        report = Report(given)
+        report.add("damaged", error)
+        return Repair(given, findings=report.findings)
     with contextlib.suppress(Damaged):  # The check of the copy reports that.
         require_torch_dist(place.folder)
     target, result = _new_folder(output, place), Repair(str(place.folder))
@@ -45,6 +50,8 @@ def repair(given: str, output: str, team: Team) -> Repair:
         top = Path(scratch, "copy")
         copy = place._replace(folder=top / place.name if place.parent else top)
         _copy(place.folder, copy.folder, team)
+        if place.parent:
+            _write_trackers(place.parent, copy)
         report, rebuildable = check_place(copy, team)
         if report.has("interrupted"):
             finish_interrupted_save(copy.folder)
@@ -58,7 +65,11 @@ def repair(given: str, output: str, team: Team) -> Repair:
             if report.has(*_BEYOND_REPAIR):
                 raise CheckpointFixError(f"the copy fails its check: {report.findings[0].problem}")
         if place.parent:
-            _write_trackers(place.parent, copy)
+            result.repaired += [f"Made both trackers name {place.name}."] * bool(place.notes)
+            if others := set(os.listdir(place.parent)) - set(os.listdir(top)):
+                report.notes.append(
+                    f"The rest of {place.parent} was not copied: {some_of(others)}."
+                )
         _publish(top, target)
     result.output = str(target)
     return _concluded(result, report, copy.folder, target / copy.folder.relative_to(top))
@@ -74,6 +85,8 @@ def _new_folder(output: str, place: Place) -> Path:
         raise CheckpointFixError(f"{output} is inside the input, which repair never changes")
     if not target.parent.is_dir():
         raise CheckpointFixError(f"the folder {target.parent} does not exist")
+    if not os.access(target.parent, os.W_OK):
+        raise CheckpointFixError(f"the folder {target.parent} is not writable")
     return target
 
 

@@ -1,112 +1,125 @@
 """Says why master weights do not round to the model's weights."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Set
+from dataclasses import dataclass
 
+from ..runtime.layout import COMMON
 from . import keys
 from .catalogue import Item
 from .facts import Facts
 from .findings import Report, some_of
+from .lag import measure_lag
 from .links import Link, Links
 from .reader import Checkpoint
+from .team import Team
 from .values import Mismatch
 
 _NOT_COMPARED = "Master weights were not compared with the weights"
-_ENOUGH_TO_JUDGE = 256
+_QUANTISING = ("fp8_param_gather", "fp4_param_gather", "fp4_param")
+_ENOUGH_FOR_A_SHARE = 64
 
 
 def why_not_comparable(checkpoint: Checkpoint, facts: Facts) -> str:
-    if any(facts.settings.get(name) is True for name in ("fp8_param_gather", "fp4_param")):
+    if any(facts.settings.get(name) is True for name in _QUANTISING):
         return f"{_NOT_COMPARED}, which were quantised."
     if facts.settings.get("main_params_dtype") in ("torch.float16", "torch.bfloat16"):
         return f"{_NOT_COMPARED}: they were kept in 16 bits."
+    if any(value for name, value in facts.settings.items() if name.endswith("glu_interleave_size")):
+        return f"{_NOT_COMPARED}: with GLU interleaving, the two are stored in different orders."
     if any(map(keys.is_gathered_state, checkpoint.objects)):
         return f"{_NOT_COMPARED}: dp_zero_gather_scatter does not show where a parameter ends."
     return ""
 
 
-def judge_rounding(
-    checkpoint: Checkpoint, facts: Facts, links: Links, found: dict[int, Mismatch], report: Report
-) -> list[Link]:
-    """Adds to the report, and gives the links whose weight can be rebuilt."""
-    found = _without_other_encodings(checkpoint, links, found, report)
-    claims: dict[Item, list[int]] = defaultdict(list)
-    for number, link in enumerate(links.found):
-        claims[link.weight].append(number)
-    wrong = {w: numbers for w, numbers in claims.items() if all(n in found for n in numbers)}
-    if drifted := {links.found[n].weight for n in found} - wrong.keys():
-        report.notes.append(
-            "The ranks' copies of a replicated master weight differ, so a resume changes some of "
-            f"the weights: {some_of(weight.key for weight in drifted)}."
+@dataclass(frozen=True)
+class Judge:
+    checkpoint: Checkpoint
+    facts: Facts
+    links: Links
+    team: Team
+    report: Report
+
+    def judge(self, found: dict[int, Mismatch]) -> list[Link]:
+        """Takes mismatches by their link's number. Gives the links whose weight can be rebuilt."""
+        found, links = self._without_other_encodings(found), self.links.found
+        claims: dict[Item, list[int]] = defaultdict(list)
+        for number, link in enumerate(links):
+            claims[link.weight].append(number)
+        wrong = {w: numbers for w, numbers in claims.items() if all(n in found for n in numbers)}
+        if drifted := {links[n].weight for n in found} - wrong.keys():
+            self.report.notes.append(
+                "The ranks' copies of a replicated master weight have drifted apart, as when "
+                "different kernels update them. A resume gives every rank the stored copy of: "
+                f"{some_of(weight.key for weight in drifted)}."
+            )
+        self._judge_orphans(claims.keys())
+        if not wrong:
+            return []
+        total = functools.reduce(Mismatch.plus, (found[numbers[0]] for numbers in wrong.values()))
+        kind = self._cause([links[numbers[0]] for numbers in wrong.values()], total)
+        problem = f"{total.elements:,} weights are not their masters, rounded"
+        self.report.add(kind, problem, (weight.key for weight in wrong))
+        return [
+            links[first]
+            for first, *copies in wrong.values()
+            if kind == "stale-weights"
+            and all(found[n].elements == found[first].elements for n in copies)
+        ]
+
+    def _cause(self, wrong: list[Link], total: Mismatch) -> str:
+        if not self.report.has("not-finite", "negative-second-moment", "steps-disagree"):
+            measure = functools.partial(measure_lag, self.checkpoint, self.facts)
+            lags = self.team.map("Retracing the last update", measure, wrong)
+            judged = (lag for lag in lags if lag.differing >= _ENOUGH_FOR_A_SHARE)
+            differing, explained = map(sum, zip(*lags, strict=True))
+            if explained >= 0.9 * differing and all(
+                g.explained >= 0.75 * g.differing for g in judged
+            ):
+                return "stale-weights"
+        # Values from elsewhere are as far from the weights as those are from zero.
+        is_far = 2 * total.squared_error > total.squared_weights
+        is_shifted = is_far and self.facts.format == "fully_reshardable"
+        return "shifted-optimizer-state" if is_shifted else "masters-disagree"
+
+    def _without_other_encodings(self, found: dict[int, Mismatch]) -> dict[int, Mismatch]:
+        tensors, links = self.checkpoint.tensors, self.links.found
+        bf16 = [n for n, link in enumerate(links) if tensors[link.weight.key].dtype == "bfloat16"]
+        total = functools.reduce(Mismatch.plus, (found[n] for n in bf16 if n in found), Mismatch())
+        are_zeros = total.squared_error == total.squared_weights
+        are_remainders = (
+            2 * total.elements > sum(links[n].weight.elements for n in bf16)
+            and not total.has_fractions
+            and not (are_zeros and any(self.facts.steps))  # They are zeros until the first update.
         )
-    _judge_orphans(checkpoint, links, claims.keys(), report)
-    if not wrong:
-        return []
-    errors = {weight: found[numbers[0]] for weight, numbers in wrong.items()}
-    problem = f"{sum(e.elements for e in errors.values()):,} weights are not their masters, rounded"
-    names = (weight.key for weight in wrong)
-    if _is_far(list(errors.values())):
-        is_shifted = facts.format == "fully_reshardable"
-        report.add("shifted-optimizer-state" if is_shifted else "masters-disagree", problem, names)
-        return []
-    report.add("stale-weights", problem, names)
-    return [
-        links.found[numbers[0]]
-        for numbers in wrong.values()
-        if all(found[n].elements == found[numbers[0]].elements for n in numbers)
-    ]
+        masters = (t for key, t in tensors.items() if keys.role_of(key).state in keys.MASTERS)
+        if are_remainders or any(tensor.dtype == "int16" for tensor in masters):
+            self.report.notes.append(f"{_NOT_COMPARED}: only their low halves are stored.")
+        excused = set(bf16) if are_remainders else {n for n in found if found[n].looks_quantised}
+        if excused and not are_remainders:
+            names = some_of(links[n].weight.key for n in excused)
+            self.report.notes.append(f"{_NOT_COMPARED} that look quantised: {names}.")
+        return {number: each for number, each in found.items() if number not in excused}
 
-
-def _without_other_encodings(
-    checkpoint: Checkpoint, links: Links, found: dict[int, Mismatch], report: Report
-) -> dict[int, Mismatch]:
-    in_bf16 = {n for n in found if _is_bf16(checkpoint, links.found[n])}
-    # Remainders differ from most weights, which tells them from a few masters that are zeros.
-    differing = sum(found[n].elements for n in in_bf16)
-    compared = sum(link.weight.elements for link in links.found if _is_bf16(checkpoint, link))
-    are_remainders = 2 * differing > compared and not any(found[n].has_fractions for n in in_bf16)
-    masters = (t for k, t in checkpoint.tensors.items() if keys.role_of(k).state in keys.MASTERS)
-    if are_remainders or any(tensor.dtype == "int16" for tensor in masters):
-        report.notes.append(f"{_NOT_COMPARED}: only their low halves are stored.")
-    excused = in_bf16 if are_remainders else {n for n in found if found[n].looks_quantised}
-    if excused and not are_remainders:
-        names = some_of(links.found[n].weight.key for n in excused)
-        report.notes.append(f"{_NOT_COMPARED} that look quantised: {names}.")
-    return {number: each for number, each in found.items() if number not in excused}
-
-
-def _is_bf16(checkpoint: Checkpoint, link: Link) -> bool:
-    return checkpoint.tensors[link.weight.key].dtype == "bfloat16"
-
-
-def _is_far(errors: list[Mismatch]) -> bool:
-    """One update is small beside the weights. Values from elsewhere are as large as they are."""
-    total = Mismatch()
-    for error in errors:
-        total = total.plus(error)
-    judged = [total, *(e for e in errors if e.elements >= _ENOUGH_TO_JUDGE and e.squared_weights)]
-    return any(2 * e.squared_error > e.squared_weights for e in judged)
-
-
-def _judge_orphans(
-    checkpoint: Checkpoint, links: Links, claimed: Set[Item], report: Report
-) -> None:
-    """Masters for which no weight was found are a fault only if a weight of their size is left."""
-    if not links.orphans:
-        return
-    left = [
-        key
-        for key, tensor in checkpoint.tensors.items()
-        # Grouped experts are stored transposed, so no run of masters matches them.
-        if not keys.is_optimizer(key) and ".experts." not in key
-        for chunk in tensor.chunks
-        if chunk not in claimed and (tensor.dtype, chunk.elements) in links.wanted
-    ]
-    count = sum(elements for _, elements in links.orphans)
-    if left:
-        report.add(
-            "masters-disagree", f"{count:,} master weights match no weight. Left over are", left
-        )
-    else:
-        names = some_of(key for key, _ in links.orphans)
-        report.notes.append(f"No weight was found for {count:,} master weights, in {names}.")
+    def _judge_orphans(self, claimed: Set[Item]) -> None:
+        """Masters without a weight are a fault only if a weight of their size is left over."""
+        if not self.links.orphans:
+            return
+        # The GroupedMLP of older releases stores its weights transposed, so no masters match them.
+        is_older = self.checkpoint.common.file == COMMON
+        may_be_transposed = is_older and self.facts.settings.get("moe_grouped_gemm") is not False
+        left = [
+            key
+            for key, tensor in self.checkpoint.tensors.items()
+            if not keys.is_optimizer(key) and not (may_be_transposed and ".experts." in key)
+            for chunk in tensor.chunks
+            if chunk not in claimed and (tensor.dtype, chunk.elements) in self.links.orphan_sizes
+        ]
+        count = sum(elements for _, elements in self.links.orphans)
+        if left:
+            problem = f"{count:,} master weights match no weight. Left over are"
+            self.report.add("masters-disagree", problem, left)
+        else:
+            names = some_of(key for key, _ in self.links.orphans)
+            self.report.notes.append(f"No weight was found for {count:,} masters, in {names}.")

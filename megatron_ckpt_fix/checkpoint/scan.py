@@ -44,7 +44,7 @@ class Scanner:
             opened = self._checkpoint.open(item)
             return (self._object if item in self._pickled else self._chunk)(item, opened)
         except Damaged as error:
-            return Scanned(damage=str(error))
+            return Scanned(damage=f"{error} (found at {item.key})")
 
     def _chunk(self, chunk: Item, opened: Opened) -> Scanned:
         view, role = self._checkpoint.view(chunk, opened.archive), keys.role_of(chunk.key)

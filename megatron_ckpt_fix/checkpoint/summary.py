@@ -35,15 +35,17 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     classes = team.map("Reading objects", names, sorted(checkpoint.pickled_items))
     writers = {found[1] for item in checkpoint.items if (found := SHARD.match(item.file))}
     layout = {axis: facts.settings.get(name) for axis, name in _AXES.items()}
+    optimizer = _optimizer(checkpoint, facts)
+    is_bound = optimizer and facts.format in _BOUND_TO_LAYOUT
     return {
         "path": str(place.folder),
         "iteration": facts.iteration,
         "format": "torch_dist",
         "sidecar": bool(checkpoint.stored.sidecar),
-        "optimizer": _optimizer(checkpoint, facts),
+        "optimizer": optimizer,
         "layout": {axis: size for axis, size in layout.items() if is_number(size)},
         "writing_ranks": len(writers),
-        "resumes_on": "other-data-parallel-sizes" if facts.format in _BOUND_TO_LAYOUT else "any",
+        "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names.union(*classes)),
         "notes": list(place.notes),

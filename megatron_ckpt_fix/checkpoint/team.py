@@ -27,8 +27,7 @@ class Team:
     @contextlib.contextmanager
     def with_other_ranks(self) -> Iterator[None]:
         """What fails on one rank then fails on all."""
-        # Not RANK alone, which a shell inside a job may have inherited.
-        if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        if not has_other_ranks():
             yield
             return
         import torch.distributed as dist
@@ -47,8 +46,8 @@ class Team:
         finally:
             dist.destroy_process_group()
 
-    def alike(self, function: Callable[[], Result]) -> Result:
-        """For what every rank does itself. If it fails on one, it raises on all."""
+    def on_every_rank(self, function: Callable[[], Result]) -> Result:
+        """If it fails on one, it raises on all."""
         try:
             result = function()
         except (CheckpointFixError, OSError) as error:
@@ -76,7 +75,7 @@ class Team:
             self._progress(activity, part / sum(each[-1] for each in done))
 
         work = [[tasks[n] for n in share] for share in shares]
-        found = self.alike(lambda: run_shares(function, work, show))
+        found = self.on_every_rank(lambda: run_shares(function, work, show))
         numbered = dict(zip(itertools.chain(*shares), itertools.chain(*found), strict=True))
         return list(itertools.chain(*self._exchange([numbered[n] for n in own])))
 
@@ -91,6 +90,11 @@ class Team:
                 self._shared_failure = each
                 raise each
         return gathered
+
+
+def has_other_ranks() -> bool:
+    """Not by WORLD_SIZE alone, which a shell inside a job may have inherited."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def isolated(function: Callable[[Task], Result], task: Task) -> Result:

@@ -7,7 +7,7 @@ import numpy
 from .arrays import Array, as_numbers, rounded
 from .dtypes import DTYPES
 
-_ENOUGH_TO_JUDGE = 4096
+_ENOUGH_VALUES = 4096
 
 
 class Mismatch(NamedTuple):
@@ -75,7 +75,7 @@ def mismatch(masters: Array, weights: Array, dtype: str) -> Mismatch:
 
 def _looks_quantised(weights: Array) -> bool:
     """Megatron saves FP8 weights as bf16: one scale leaves few values, powers of two few bits."""
-    sample = weights[: 4 * _ENOUGH_TO_JUDGE]
-    if len(sample) < _ENOUGH_TO_JUDGE or len(numpy.unique(sample >> 15)) < 2:  # Such as a norm's.
+    sample = weights[: 4 * _ENOUGH_VALUES]
+    if len(sample) < _ENOUGH_VALUES or len(numpy.unique(sample >> 15)) < 2:  # Such as a norm's.
         return False
     return not (sample & 0xF).any() or len(numpy.unique(sample)) <= 256

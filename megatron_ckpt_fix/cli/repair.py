@@ -3,7 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from ..checkpoint.team import Team
+from ..checkpoint.team import Team, has_other_ranks
+from ..runtime.errors import CheckpointFixError
 from ._checkpoints import add_checkpoint, print_findings, print_notes, with_team
 from ._output import add_json_flag, print_json, print_line
 
@@ -23,6 +24,8 @@ def run(options: argparse.Namespace) -> int:
 
         return repair(options.checkpoint, options.output, team)
 
+    if has_other_ranks():
+        raise CheckpointFixError("repair works on one machine: run it without torchrun")
     result = with_team(work)
     assert result
     if options.json:

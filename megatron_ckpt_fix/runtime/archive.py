@@ -36,7 +36,7 @@ class Archive:
         self._file, self._end = file, end
         mark, size, offset = _END.unpack(self._bytes(end - _END.size, _END.size))
         if mark != b"PK\5\6":
-            raise self.damaged("its directory is gone")
+            raise self.damaged("its zip directory is gone")
         stop = end - _END.size
         if stop >= _END64.size:
             first, *fields, second = _END64.unpack(self._bytes(stop - _END64.size, _END64.size))
@@ -44,7 +44,7 @@ class Archive:
                 stop, (size, offset) = stop - _END64.size, fields
         self.start: int = stop - size - offset
         if size > _LARGEST_DIRECTORY:
-            raise self.damaged("its directory is garbled")
+            raise self.damaged("its zip directory is garbled")
         self.directory_start: int = stop - size
         self._directory = self._bytes(stop - size, size)
         # The directory holds every CRC, so this stands for the content and its place.
@@ -55,7 +55,7 @@ class Archive:
         try:
             return dict(_entries(self._directory))
         except (struct.error, ValueError) as error:
-            raise self.damaged(f"its directory is garbled ({error})") from None
+            raise self.damaged(f"its zip directory is garbled ({error})") from None
 
     def size_of(self, name: str) -> int:
         record = self.records.get(name)

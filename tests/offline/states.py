@@ -34,6 +34,13 @@ def tensors(dtype=torch.bfloat16, shape=(96, 64)):
     }
 
 
+def stale(dtype=torch.bfloat16, by=1e-3):
+    """The second rank's share is where it was before the last update."""
+    state = tensors(dtype)
+    state["w"][48:] = (state[MASTER] + by * state[MEAN].sign())[48:].to(dtype)
+    return state
+
+
 def save(folder, state=None, shared=None, **objects):
     """On two ranks."""
     state = tensors() if state is None else state

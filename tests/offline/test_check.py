@@ -1,5 +1,6 @@
 """`check`: each kind of finding, and what must not be one."""
 
+import argparse
 import hashlib
 import json
 import math
@@ -54,7 +55,7 @@ def test_every_damaged_file_is_listed_and_nothing_follows_from_its_values(tmp_pa
 
 def test_a_shard_of_another_save_needs_the_sidecar(tmp_path):
     other = save(tmp_path / "other", {"w": random(8, seed=1)})
-    folder = seal(save(tmp_path / "c", {"w": random(8)}))
+    folder = seal(save(tmp_path / "c", {"w": random(8)}, {}))
     shutil.copy(other / "__1_0.distcp", folder)
     assert "from another save" in findings(folder)["damaged"]
     (folder / "ckpt_fix.json").unlink()
@@ -75,7 +76,7 @@ def test_the_manifest_covers_files_without_a_crc(tmp_path):
 
 
 def test_a_tensor_that_is_stored_in_part(tmp_path):
-    folder = save(tmp_path / "c", {"w": Sharded((8,), [Piece((0,), random(4))])})
+    folder = save(tmp_path / "c", {"w": Sharded((8,), [Piece((0,), random(4))])}, {})
     assert list(findings(folder, "--quick")) == ["incomplete-tensor"]
 
 
@@ -153,14 +154,15 @@ def test_the_folders_name_gives_the_iteration_where_nothing_else_does(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_one_weight_that_is_one_unit_off(tmp_path, dtype):
     state = tensors(dtype)
-    state["w"].view(torch.int16)[50, 6] += 1
+    state["w"].view(torch.int16)[50, 6] += 1  # Away from zero.
+    state[MEAN] = state[MASTER]
     assert findings(save(tmp_path / "c", state))["stale-weights"].startswith("1 weights")
 
 
 def test_a_tie_may_round_either_way(tmp_path):
     master = torch.tensor([0x3F808000, 0x3F808000], dtype=torch.int32).view(torch.float32)
     weights = torch.tensor([0x3F80, 0x3F81], dtype=torch.int16).view(torch.bfloat16)
-    assert findings(save(tmp_path / "c", {"w": weights, MASTER: master})) == {}
+    assert findings(save(tmp_path / "c", {"w": weights, MASTER: master}, {})) == {}
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,15 @@ def test_fp8_weights_are_not_taken_for_stale(tmp_path, scale):
     assert found["findings"] == [] and "look quantised" in found["notes"][0]
 
 
-@pytest.mark.parametrize("setting", [{"fp8_param_gather": True}, {"main_params_dtype": torch.half}])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"fp8_param_gather": True},
+        {"fp4_param_gather": True},
+        {"main_params_dtype": torch.half},
+        {"moe_mlp_glu_interleave_size": 32},
+    ],
+)
 def test_settings_under_which_masters_need_not_round(tmp_path, setting):
     state = tensors()
     state["w"] *= 1.02
@@ -207,9 +217,41 @@ def test_garbage_in_the_padding_is_no_finding_and_a_nan_beside_it_is(
     assert f"{len(sizes)} in all" in findings(write(folder / "diverged", state))["not-finite"]
 
 
-def test_a_buckets_masters_that_are_not_the_weights(tmp_path):
-    state = {"w": random(512).bfloat16(), BUCKET + "param": bucket([random(512, seed=1)], 2)}
-    assert list(findings(write(tmp_path / "c", state))) == ["masters-disagree"]
+@pytest.mark.parametrize("key", ["w", "mlp.experts.w"])
+def test_a_buckets_masters_that_are_not_the_weights(tmp_path, key):
+    state = {key: random(512).bfloat16(), BUCKET + "param": bucket([random(512, seed=1)], 2)}
+    shared = {"args": argparse.Namespace(moe_grouped_gemm=False)}
+    assert list(findings(write(tmp_path / "c", state, shared))) == ["masters-disagree"]
+
+
+def test_masters_that_are_zeros_are_remainders_only_before_the_first_update(tmp_path):
+    state = tensors() | {MASTER: torch.zeros(96, 64)}
+    assert findings(save(tmp_path / "first", state, common((0,), 0))) == {}
+    assert list(findings(save(tmp_path / "later", state))) == ["shifted-optimizer-state"]
+
+
+def test_optimizer_state_that_is_missing(tmp_path):
+    for number, gone in enumerate([{SQUARE}, {MASTER, MEAN, SQUARE}]):
+        state = {key: value for key, value in tensors().items() if key not in gone}
+        assert list(findings(save(tmp_path / str(number), state))) == ["optimizer-state-missing"]
+    found = report("check", write(tmp_path / "weights", {"w": random(4)}))
+    assert found["findings"] == [] and "--no-load-optim" in found["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["run_config.yaml", "train_state.pt"])
+def test_bridge_needs_its_own_two_files(tmp_path, name):
+    shared = {"checkpoint_version": 3.0, "iteration": 100}
+    folder = save(tmp_path / "iter_0000007", shared=shared)
+    (folder / "run_config.yaml").write_text("model: null")
+    torch.save({"step": torch.tensor(100)}, folder / "train_state.pt")
+    found = report("check", folder)
+    assert (
+        found["findings"] == [] and "name says 7, but it holds iteration 100" in found["notes"][0]
+    )
+    (folder / name).write_text("")
+    assert name in findings(folder, "--quick")["damaged"]
+    (folder / name).unlink()
+    assert findings(folder, "--quick")["damaged"].endswith(f"{name} is missing")
 
 
 def test_frozen_weights_and_masters_without_a_weight_are_no_finding(tmp_path):
@@ -224,7 +266,7 @@ def test_flattened_masters(tmp_path):
     state = {"w": cut(master.bfloat16(), [4]), MASTER: cut(master.reshape(2, 1, 24), [1], [], [10])}
     assert report("check", write(tmp_path / "healthy", state))["notes"] == []
     state["w"].pieces[1].data.view(torch.int16)[3, 0] += 1
-    assert list(findings(write(tmp_path / "stale", state))) == ["stale-weights"]
+    assert findings(write(tmp_path / "changed", state))["masters-disagree"].startswith("1 weights")
 
 
 def test_leftovers(tmp_path):

@@ -95,6 +95,12 @@ def test_tolerances_hold_alike_for_tensors_and_plain_numbers(tmp_path, one, othe
     assert list(differences(a, b, *flags)) == ["common.list", "common.x", "w"] * differs
 
 
+def state_dict(value):
+    module = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.constant_(module.weight, value)
+    return module.state_dict()
+
+
 def cycle():
     outer = [1]
     outer.append(outer)
@@ -115,7 +121,8 @@ def cycle():
         ([], {}, ""),
         ([1, 2], [1, 2, [3, 4]], ".2"),
         ([*range(99)], [*range(98), 0], ""),
-        ({"1": 0, 1: 0}, {"1": 0, 1: 5}, ".1'"),
+        ({"1": 0, 1: 0}, {"1": 5, 1: 0}, ".'1'"),
+        (state_dict(1.0), state_dict(2.0), ".weight"),
         ({1, 2}, {1, 3}, ".1"),
         (Colour.RED, Colour.BLUE, ""),
         (torch.float16, torch.bfloat16, ""),

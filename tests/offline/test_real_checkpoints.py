@@ -18,7 +18,11 @@ from tools.synthetic import write
 
 pytestmark = pytest.mark.release
 
-EXPECTED_NOTES = ("only their low halves are stored", "dp_zero_gather_scatter does not show")
+EXPECTED_NOTES = (
+    "holds no optimizer state",
+    "only their low halves are stored",
+    "dp_zero_gather_scatter does not show",
+)
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +70,7 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
     expected = {"overlap-dp2": ["stale-weights"]}
     if not at_least(release, "0.20.1"):
         expected["buckets-fully"] = ["shifted-optimizer-state"]
+        expected["cached-plan"] = ["optimizer-state-missing"]
     if not at_least(release, "0.19.2"):
         offloaded = (name for name in SCENARIOS if "offload" in name and "fully" in name)
         expected |= {name: ["optimizer-classes"] for name in offloaded}
@@ -127,7 +132,9 @@ def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
     folder, _ = jobs
     found = report("diff", folder / "gated", folder / "gated-dp1")
     assert (found["status"], found["differences"]) == (2, [])
-    assert found["not_compared"] == ["random is kept for 3 ranks in A and for 1 in B."]
+    assert found["not_compared"] == [
+        "random is kept for 3 ranks in A and for 1 in B. To leave it out, add --ignore random"
+    ]
 
 
 @pytest.mark.parametrize(

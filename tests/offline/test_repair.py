@@ -8,18 +8,12 @@ import zipfile
 import pytest
 import torch
 from commands import differences, findings, refusal, report, run
-from states import BUCKET, MASTER, MEAN, bucket, common, flip, random, save, seal, tensors
+from states import BUCKET, MASTER, MEAN, bucket, common, flip, random, save, seal, stale, tensors
 from support import TESTS, snapshot
 
 from megatron_ckpt_fix.checkpoint import repair as repairing
 from megatron_ckpt_fix.runtime.archive import archives
-from tools.synthetic import write
-
-
-def stale(dtype=torch.bfloat16):
-    state = tensors(dtype)
-    state["w"][48:] = (state[MASTER] + 1e-3)[48:].to(dtype)
-    return state
+from tools.synthetic import Piece, Sharded, write
 
 
 def repaired(source, out):
@@ -116,17 +110,54 @@ def test_a_parent_gives_a_load_path(tmp_path):
         save(tmp_path / f"run/iter_{iteration:07}", stale())
     (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("100\r\n")
     torch.save({"step": torch.tensor(100)}, tmp_path / "run/latest_train_state.pt")
-    assert repaired(tmp_path / "run", tmp_path / "out")["status"] == 0
+    found = repaired(tmp_path / "run", tmp_path / "out")
+    assert found["status"] == 0 and found["notes"][0].endswith("not copied: iter_0000050.")
     expected = ["iter_0000100", "latest_checkpointed_iteration.txt", "latest_train_state.pt"]
     assert sorted(os.listdir(tmp_path / "out")) == expected
     assert findings(tmp_path / "out") == {}
 
 
 def test_it_says_what_it_cannot_recover(tmp_path):
-    state = stale()
-    state[MEAN][0, 0] = torch.nan
-    status, out, _ = run("repair", save(tmp_path / "c", state), tmp_path / "out")
-    assert status == 1 and "Rebuilt stale weights" in out and "recovered:\nnot-finite" in out
+    source = save(tmp_path / "c", stale(), common(iteration=500))
+    status, out, _ = run("repair", source, tmp_path / "out")
+    assert status == 1 and "Rebuilt stale weights" in out and "recovered:\nstep-far" in out
+
+
+@pytest.mark.parametrize("doubt", ["newer weights", "no direction", "a NaN", "two steps"])
+def test_weights_are_kept_unless_the_last_update_explains_them(tmp_path, doubt):
+    state = stale(by=-1e-3 if doubt == "newer weights" else 1e-3)
+    if doubt == "no direction":
+        state[MEAN] = random(96, 64, seed=5)
+    if doubt == "a NaN":
+        state[MASTER][-1, -1] = torch.nan
+    source = save(tmp_path / "c", state, common((100, 99) if doubt == "two steps" else (100,)))
+    found = repaired(source, tmp_path / "out")
+    assert found["findings"][-1]["kind"] == "masters-disagree"
+    assert differences(source, tmp_path / "out") == {}
+
+
+def test_a_parameter_that_started_at_zero_is_rebuilt_too(tmp_path):
+    state = tensors()
+    state[MASTER] = -2e-4 * state[MEAN].sign()
+    state["w"] = (state[MASTER] / 4).bfloat16()
+    assert repaired(save(tmp_path / "c", state), tmp_path / "out")["status"] == 0
+
+
+def test_many_large_weights_of_one_size(tmp_path):
+    masters = [random(65_600, seed=n) for n in range(34)]
+    pieces = [Piece((65_600 * n,), master) for n, master in enumerate(masters)]
+    line = Sharded((65_600 * 34,), pieces)
+    state = {f"w{n}": (1.01 * master).bfloat16() for n, master in enumerate(masters)}
+    state |= {BUCKET + "param": line, BUCKET + "momentum_buffer": line}
+    assert repaired(write(tmp_path / "c", state), tmp_path / "out")["status"] == 0
+    healthy = state | {f"w{n}": master.bfloat16() for n, master in enumerate(masters)}
+    assert differences(tmp_path / "out", write(tmp_path / "healthy", healthy)) == {}
+
+
+def test_it_refuses_to_run_on_several_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "without torchrun" in refusal("repair", save(tmp_path / "c"), tmp_path / "out")
 
 
 def test_damage_is_not_copied(tmp_path):
