@@ -13,6 +13,8 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 from tools import releases
 
+_CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
+
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
 
@@ -41,7 +43,9 @@ def matrix(session: nox.Session) -> None:
         _record(session, release, env, "doctor")
         with tempfile.TemporaryDirectory() as kept:
             _record(session, release, _path(*megatron, fused), "selftest", "all", "--keep", kept)
-            tests = "pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"
+            tests = ["pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"]
+            if release not in os.environ.get("TESTS_ON", release).split():
+                tests = ["pytest", "-q", _CHECK_OF_SCENARIOS]
             session.run(*tests, env=env | {"KEPT_BY_SELFTEST": kept})
 
 
@@ -83,8 +87,8 @@ def sweep(session: nox.Session) -> None:
         with tempfile.TemporaryDirectory() as kept:
             command = "-m", "megatron_ckpt_fix", "selftest", "--sweep", "--keep", kept
             session.run(python, *command, env=_path(*base, *extras))
-            test = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
-            session.run(python, "-m", "pytest", "-q", test, env={"KEPT_BY_SELFTEST": kept})
+            test = "-m", "pytest", "-q", _CHECK_OF_SCENARIOS
+            session.run(python, *test, env={"KEPT_BY_SELFTEST": kept})
 
 
 @nox.session(python=False, default=False)
