@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy
 
 from . import keys
-from .arrays import Array, as_numbers, blocks, chunk_bits, flat, rounded
+from .arrays import Array, as_numbers, chunk_bits, flat, rounded
 from .catalogue import Item
 from .facts import Facts, is_number
 from .links import Link, Part
@@ -27,9 +27,8 @@ def measure_lag(checkpoint: Checkpoint, facts: Facts, link: Link) -> Lag:
     decay = max(filter(is_number, (group.get("weight_decay") for group in facts.groups)), default=0)
     for part in link.parts:
         masters, *moments = _states(checkpoint, part)
-        for block in blocks(part.elements):
-            own = slice(part.master_start + block.start, part.master_start + block.stop)
-            bits = weights[part.weight_start + block.start : part.weight_start + block.stop]
+        for own, target in part.blocks():
+            bits = weights[target]
             where = rounded(masters[own], dtype) != bits
             values = masters[own][where].view(numpy.float32)
             update = direction([each[own][where].view(numpy.float32) for each in moments], facts)

@@ -1,10 +1,12 @@
 """Which master weights belong to which chunk of the model's weights."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import keys
+from .arrays import blocks
 from .buckets import Bucket
 from .catalogue import Item, Tensor
 from .facts import Facts
@@ -22,6 +24,14 @@ class Part(NamedTuple):
     master_start: int
     weight_start: int
     elements: int
+
+    def blocks(self) -> Iterator[tuple[slice, slice]]:
+        """The same elements of the masters and of the weight, a block at a time."""
+        for block in blocks(self.elements):
+            yield (
+                slice(self.master_start + block.start, self.master_start + block.stop),
+                slice(self.weight_start + block.start, self.weight_start + block.stop),
+            )
 
 
 class Link(NamedTuple):

@@ -12,7 +12,7 @@ import numpy
 from zlib_ng import zlib_ng
 
 from ..runtime.allowlist import OPTIMIZERS
-from .arrays import bits_in, blocks, chunk_bits, flat, rounded
+from .arrays import bits_in, chunk_bits, flat, rounded
 from .catalogue import Item
 from .leaves import Kind
 from .links import Link
@@ -29,11 +29,7 @@ def rebuild_weight(checkpoint: Checkpoint, link: Link) -> None:
         weights = flat(bits_in(numpy.frombuffer(record, numpy.uint8), view))
         for part in link.parts:
             masters = flat(chunk_bits(checkpoint, part.master))
-            for block in blocks(part.elements):
-                source, target = (
-                    slice(start + block.start, start + block.stop)
-                    for start in (part.master_start, part.weight_start)
-                )
+            for source, target in part.blocks():
                 weights[target] = rounded(masters[source], view.dtype)
 
 

@@ -7,7 +7,7 @@ from zlib_ng import zlib_ng
 
 from ..runtime.errors import Damaged
 from . import keys
-from .arrays import Array, bits_in, blocks, chunk_bits, flat, record_bytes
+from .arrays import Array, bits_in, chunk_bits, flat, record_bytes
 from .catalogue import Item
 from .dtypes import DTYPES
 from .leaves import View
@@ -72,12 +72,8 @@ class Scanner:
             weights = flat(chunk_bits(self._checkpoint, weight))
         except Damaged:  # The weight's own scan reports it.
             return found
-        for block in blocks(part.elements):
-            one, other = (
-                each[start + block.start : start + block.stop]
-                for each, start in ((masters, part.master_start), (weights, part.weight_start))
-            )
-            if (differing := mismatch(one, other, dtype)).elements:
+        for source, target in part.blocks():
+            if (differing := mismatch(masters[source], weights[target], dtype)).elements:
                 found = found.plus(differing)
         return found
 
