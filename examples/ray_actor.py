@@ -46,7 +46,8 @@ class Trainer:
 
     def train(self, step: int) -> Any:
         losses = self.job.train_step(step)
-        return selftest("fingerprint").fingerprint(self.job.gpt, self.job.optimizer, losses)
+        tensors = {"loss": losses, "weights": self.job.gpt.parameters()}
+        return {name: [tensor.tolist() for tensor in each] for name, each in tensors.items()}
 
     def save(self, folder: Path) -> None:
         selftest("saving").save(self.job, folder)

@@ -40,6 +40,8 @@ _warned: set[tuple[str, State]] = set()
 def apply() -> None:
     """Turn on every fix that `MEGATRON_CKPT_FIX_DISABLE` does not name. Harmless to repeat."""
     _enable(_wanted())
+    if os.environ.get(settings.TRACE, "").strip():
+        _start_tracing()
 
 
 def revert() -> None:
@@ -101,6 +103,13 @@ def _refresh(just_imported: str | None = None, may_raise: bool = True) -> dict[s
             _warned.add((name, state))
             report.log_warning(message)
     return found
+
+
+@functools.cache
+def _start_tracing() -> None:
+    from .parity.hooks import Tracing
+
+    Tracing(os.path.abspath(os.path.expanduser(os.environ[settings.TRACE].strip())))
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from megatron_ckpt_fix.selftest.request import STOCK, Trial, Variant
 from megatron_ckpt_fix.selftest.runner import count_gpus, run_trials
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from megatron_ckpt_fix.selftest.sweep import pairs, possible_rows, sweep
-from megatron_ckpt_fix.selftest.verdict import Verdict, compare
+from megatron_ckpt_fix.selftest.verdict import Verdict
 
 # With only this fix switched off: the scenario that fails, how, and a word of the reason.
 WITNESSES = {

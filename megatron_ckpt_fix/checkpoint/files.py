@@ -9,6 +9,7 @@ from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.layout import (
     COMMON,
     CONFIG,
+    GUARD,
     INDEX,
     MANIFEST,
     SHARD,
@@ -70,7 +71,7 @@ def leftovers(checkpoint: Checkpoint) -> list[str]:
 def companions(checkpoint: Checkpoint) -> dict[str, Path]:
     """The files that the framework or the user has put beside the checkpoint's own."""
     top, found = checkpoint.folder, {}
-    own = {CONFIG, INDEX, MANIFEST, SIDECAR, *leftovers(checkpoint)}
+    own = {CONFIG, GUARD, INDEX, MANIFEST, SIDECAR, *leftovers(checkpoint)}
     own.update(item.file for item in checkpoint.items)
     for name in sorted(set(os.listdir(top)) - own):
         for path in (top / name).rglob("*") if (top / name).is_dir() else [top / name]:

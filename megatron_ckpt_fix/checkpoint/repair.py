@@ -13,7 +13,7 @@ from ..runtime import sidecar
 from ..runtime.durable import sync
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.journal import finish_interrupted_save
-from ..runtime.layout import MANIFEST, TEMPORARY, TRACKER, is_local
+from ..runtime.layout import GUARD, MANIFEST, TEMPORARY, TRACKER, is_local
 from .check import check_place
 from .files import leftovers, read_manifest, sha256_of
 from .findings import Finding, Report, some_of
@@ -124,6 +124,7 @@ def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[s
         rebuild = functools.partial(rebuild_weight, checkpoint)
         team.map("Rebuilding weights", rebuild, rebuildable, lambda link: link.weight.length)
         names = some_of(link.weight.key for link in rebuildable)
+        (folder / GUARD).unlink(missing_ok=True)  # It has the fingerprints of the stale ones.
         done.append(f"Rebuilt stale weights from their masters: {names}.")
     if classes := isolated(
         functools.partial(replace_optimizer_classes, checkpoint), checkpoint.common
@@ -133,7 +134,7 @@ def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[s
     if changed and (saved := checkpoint.stored.sidecar):
         sidecar.write(folder, saved.files | {n: sidecar.describe(folder / n) for n in changed})
     if done and manifest:
-        kept = [folder / name for name in manifest if name not in unused]
+        kept = [folder / name for name in manifest if (folder / name).exists()]
         digests = team.map(f"Writing {MANIFEST}", sha256_of, kept, lambda p: p.stat().st_size)
         files = {path.name: digest for path, digest in zip(kept, digests, strict=True)}
         (folder / MANIFEST).write_text(

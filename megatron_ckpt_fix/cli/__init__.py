@@ -11,7 +11,7 @@ from .._activation import apply
 from ..runtime.errors import CheckpointFixError
 from ._output import printable
 
-_COMMANDS = ("doctor", "selftest", "patch", "run", "inspect", "check", "diff", "repair")
+_COMMANDS = ("doctor", "selftest", "patch", "run", "inspect", "check", "diff", "repair", "parity")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,17 +4,20 @@ import argparse
 import os
 import re
 import signal
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ..runtime import settings
 from ..runtime.errors import CheckpointFixError
 
 _STARTUP = str(Path(__file__).resolve().parents[1] / "_startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] -- COMMAND..."
+    parser.usage = "%(prog)s [-h] [--trace DIR] -- COMMAND..."
+    parser.add_argument("--trace", metavar="DIR", help="record each step there, for `parity`")
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
     )
@@ -31,12 +34,29 @@ def run(options: argparse.Namespace) -> NoReturn:
             "add `import megatron_ckpt_fix` to the script"
         )
     path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
+    env = os.environ | {"PYTHONPATH": path}
+    if options.trace is not None:
+        env[settings.TRACE] = _trace_folder(options.trace)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The command would inherit that.
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
+        os.execvpe(command[0], command, env)
     except OSError as error:
         raise CheckpointFixError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+
+def _trace_folder(given: str) -> str:
+    """Made now, so that a mistake costs no start of the job."""
+    if not given.strip():
+        raise CheckpointFixError("--trace needs the name of a folder")
+    folder = os.path.abspath(os.path.expanduser(given))
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise CheckpointFixError(f"cannot write a trace to {given}: {reason}") from None
+    return folder
 
 
 def _flag_that_skips_startup(command: Sequence[str]) -> str | None:

@@ -66,7 +66,8 @@ def run(options: argparse.Namespace) -> int:
     else:
         _print_report(results)
     outcomes = {result.verdicts["fixed"].outcome for result in results}
-    return 1 if outcomes & {"crash", "drift"} else 0 if "exact" in outcomes else 2
+    alarm = any(result.verdicts["fixed"].alarm for result in results)
+    return 1 if alarm or outcomes & {"crash", "drift"} else 0 if "exact" in outcomes else 2
 
 
 def _as_json(result: Result) -> dict[str, object]:
@@ -80,9 +81,10 @@ def _print_report(results: list[Result]) -> None:
     print()
     for kind, device, adam in dict.fromkeys((r.scenario.adam, r.device, r.adam) for r in results):
         print(f"The {kind} Adam on the {device.upper()} is {adam}.")
-    failed = [result for result in results if result.verdicts["fixed"].outcome != "exact"]
-    for result in failed:
-        print(f"{result.scenario.name}: {result.verdicts['fixed'].detail}")
+    for result in results:
+        fixed = result.verdicts["fixed"]
+        for line in filter(None, [fixed.detail, *fixed.guard * fixed.alarm]):
+            print(f"{result.scenario.name}: {line}")
     counts = Counter(result.verdicts["fixed"].outcome for result in results)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     print(f"With the fixes: {summary}. Each of {STEPS} steps was compared bit for bit.")

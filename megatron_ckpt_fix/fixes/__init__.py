@@ -12,6 +12,7 @@ from . import (
     foreign_shard_unnoticed,
     fp32_shard_requires_grad,
     fully_reshardable_shifted_state,
+    guard,
     int16_remainders_become_fp32,
     layerwise_rejects_own_state,
     leftover_common_pt_wins,
@@ -104,4 +105,5 @@ FIXES = (
     tracker_misread.FIX,
     failed_load_exits_zero.FIX,
     wrong_load_path_starts_fresh.FIX,
+    guard.FIX,
 )

@@ -10,6 +10,8 @@ LM = "megatron.training.checkpointing"
 BRIDGE = "megatron.bridge.training.checkpointing"
 
 LOAD = Place(SERIALIZATION, "load")
+# Shows that `load` has a `process_group`.
+TAKES_GROUP = "local_metadata, global_metadata = determine_global_metadata(..., process_group=...)"
 SAVE = Place(SERIALIZATION, "save")
 CONFIG_READER = Place("megatron.core.dist_checkpointing.core", "maybe_load_config")
 COMMON_READERS = [

@@ -6,11 +6,11 @@ from ._places import (
     REMOVER,
     SAVE,
     SERIALIZATION,
+    TAKES_GROUP,
     TORCH_STRATEGY,
 )
 
 _COMMON_LOADER = Place(SERIALIZATION, "load_common_state_dict")
-_WITH_GROUP = "local_metadata, global_metadata = determine_global_metadata(..., process_group=...)"
 
 
 def _if_local(call: str) -> tuple[str, tuple[str, ...]]:
@@ -89,7 +89,7 @@ FIX = Fix(
         Edit.of(
             *(
                 _sharing(f"sharded_state_dict, checkpoint_dir{more}", group, given)
-                for group, given in ((", process_group", _WITH_GROUP), ("", ""))
+                for group, given in ((", process_group", TAKES_GROUP), ("", ""))
                 for more in ("", ", async_strategy")
             )
         ),

@@ -15,6 +15,7 @@ from .errors import CheckpointFixError, Damaged
 from .layout import (
     COMMON,
     CONFIG,
+    GUARD,
     MANIFEST,
     SHARD,
     SIDECAR,
@@ -85,7 +86,7 @@ def _move(folder: Path, journal: Journal) -> None:
             with contextlib.suppress(FileNotFoundError):  # It has been moved already.
                 os.replace(staging / name, folder / name)
     for name in set(os.listdir(folder)) - set(journal.files):
-        if name in (COMMON, MANIFEST, SIDECAR) or SHARD.match(name):  # Of an older save.
+        if name in (COMMON, GUARD, MANIFEST, SIDECAR) or SHARD.match(name):  # Of an older save.
             (folder / name).unlink(missing_ok=True)
     sync(folder)
     with contextlib.suppress(FileNotFoundError):

@@ -11,6 +11,7 @@ COMMON = "common.pt"
 COMMON_KEY = "common_state/shard_0_1"  # Where later releases keep what common.pt held.
 MANIFEST = "integrity.json"
 SIDECAR = "ckpt_fix.json"
+GUARD = "ckpt_guard.json"
 TRACKER = "latest_checkpointed_iteration.txt"
 SHARD = re.compile(r"__(\d+)_\d+\.distcp$")  # The number is the writing rank's.
 TEMPORARY = ".ckpt-fix."

@@ -18,13 +18,27 @@ def findings(finding: _Value, group: Any = None) -> list[_Value]:
     """Those of all ranks that have one. As a rule none has, and that takes one small collective."""
     size = dist.get_world_size(group) if dist.is_initialized() else 1
     values = [finding] * size
-    if size > 1:
-        device = dist.distributed_c10d._get_object_coll_device(group)
-        count = torch.tensor(int(bool(finding)), device=device)
-        dist.all_reduce(count, group=group)
-        if count:
-            dist.all_gather_object(values, finding, group)
+    if size > 1 and any(counts(bool(finding), group=group)):
+        dist.all_gather_object(values, finding, group)
     return [value for value in values if value]
+
+
+def counts(*flags: bool, group: Any = None) -> list[int]:
+    """For each flag, the number of ranks on which it is set."""
+    if dist.get_world_size(group) == 1:
+        return list(map(int, flags))
+    device = dist.distributed_c10d._get_object_coll_device(group)
+    totals = torch.tensor(flags, dtype=torch.int64, device=device)
+    dist.all_reduce(totals, group=group)
+    return totals.tolist()
+
+
+def gathered(value: _Value) -> list[_Value]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    values = [value] * dist.get_world_size() if dist.get_rank() == 0 else []
+    if dist.get_world_size() > 1:
+        dist.gather_object(value, values or None)
+    return values
 
 
 @contextlib.contextmanager

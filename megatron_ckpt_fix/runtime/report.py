@@ -1,4 +1,4 @@
-"""Warnings: logged on rank 0, or raised on every rank in strict mode."""
+"""Notes and warnings: logged on rank 0. In strict mode a warning is raised on every rank."""
 
 import logging
 import os
@@ -23,10 +23,22 @@ def raise_if_strict(message: str) -> None:
 
 def log_warning(message: str) -> None:
     if _is_first_rank() and _logger.isEnabledFor(logging.WARNING):
-        text = f"megatron-ckpt-fix: {message}"
-        record = _logger.makeRecord(_logger.name, logging.WARNING, __file__, 0, text, (), None)
         # Straight to the handlers: Megatron-Bridge gives every logger a filter that drops warnings.
-        _logger.callHandlers(record)
+        _logger.callHandlers(_record(logging.WARNING, message))
+
+
+def log_note(message: str) -> None:
+    """Shown even where logging was never set up, unless our own logger's level says otherwise."""
+    if _is_first_rank() and max(_logger.level, _logger.manager.disable + 1) <= logging.INFO:
+        if _logger.hasHandlers():
+            _logger.callHandlers(_record(logging.INFO, message))
+        elif logging.lastResort:
+            logging.lastResort.handle(_record(logging.INFO, message))
+
+
+def _record(level: int, message: str) -> logging.LogRecord:
+    text = f"megatron-ckpt-fix: {message}"
+    return _logger.makeRecord(_logger.name, level, __file__, 0, text, (), None)
 
 
 def _is_first_rank() -> bool:

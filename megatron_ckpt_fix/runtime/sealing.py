@@ -3,15 +3,12 @@
 import contextlib
 import pickle
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
 
 from . import sidecar
 from .errors import Damaged
 from .index import file_sizes
 from .layout import COMMON, INDEX, SHARD, SIDECAR, AnyPath, is_local
-from .ranks import failing_together, from_first_rank, own_files
+from .ranks import failing_together, from_first_rank, gathered, own_files
 
 
 def seal(checkpoint: AnyPath, backend: str) -> None:
@@ -25,8 +22,7 @@ def seal(checkpoint: AnyPath, backend: str) -> None:
                 # An older save's broken leftover gets no entry, so no load will accept it.
                 with contextlib.suppress(Damaged):
                     entries[name] = sidecar.describe(folder / name)
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.gather_object(entries, parts if dist.get_rank() == 0 else None)
+    parts = gathered(entries)
     from_first_rank(lambda: _write(folder, parts))
 
 

@@ -8,6 +8,7 @@ from .errors import CheckpointFixError
 DISABLE = "MEGATRON_CKPT_FIX_DISABLE"
 STRICT = "MEGATRON_CKPT_FIX_STRICT"
 ALLOW = "MEGATRON_CKPT_FIX_ALLOW"
+TRACE = "MEGATRON_CKPT_FIX_TRACE"
 
 
 def strict() -> bool:

@@ -2,26 +2,36 @@
 
 import functools
 import itertools
+import logging
+import logging.handlers
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from .fingerprint import fingerprint
+from ..parity.hooks import Tracing
+from ..parity.trace import Trace
 from .launch import Launcher, RankFailed
 from .request import STOCK, Variant
 from .scenarios import STEPS, Scenario
-from .verdict import Trace, Verdict, compare
+from .verdict import Verdict, judge
 
 _SEED = 1234
+_VERDICT = re.compile(r" verified| is not exact")  # Among our other messages.
+
+
+class _Run(NamedTuple):
+    trace: Path
+    checkpoint: Path | None
+    guard: list[tuple[bool, str]]
 
 
 def run_trial(
     launcher: Launcher, scenario: Scenario, variants: Mapping[str, Variant]
 ) -> dict[str, Verdict]:
     @functools.cache
-    def run(
-        disable: str, start: int, stop: int, source: Path | None
-    ) -> tuple[list[Trace], Path | None]:
+    def run(disable: str, start: int, stop: int, source: Path | None) -> _Run:
         """Train from `source` or from scratch, and save unless the run is complete."""
         target = None
         if stop < STEPS:
@@ -29,50 +39,57 @@ def run_trial(
             name = f"checkpoint-{scenario.name}.{saver}.step{stop}."
             target = Path(tempfile.mkdtemp(prefix=name, dir=launcher.folder))
         phase = "resume" if source else "save" if target else "train"
-        work = functools.partial(_train, scenario, start, stop, source, target)
+        label = f"{scenario.name}-{phase}"
+        trace = Path(tempfile.mkdtemp(prefix=f"trace-{label}.", dir=launcher.folder))
+        work = functools.partial(_train, scenario, range(start, stop), source, target, trace)
         try:
-            return launcher.run(work, scenario.ranks, disable, f"{scenario.name}-{phase}"), target
+            return _Run(trace, target, launcher.run(work, scenario.ranks, disable, label)[0])
         except RankFailed as error:
             raise RankFailed(f"{phase}: {error}") from None
 
-    def judge(variant: Variant) -> Verdict:
-        traces: list[Trace] = [{} for _ in reference]
-        checkpoint = None
+    def verdict(variant: Variant) -> Verdict:
+        runs: list[_Run] = []
         for start, stop in itertools.pairwise((0, *scenario.stops, STEPS)):
             try:
-                disable = variant.resuming if checkpoint else variant.saving
-                parts, checkpoint = run(disable, start, stop, checkpoint)
+                source = runs[-1].checkpoint if runs else None
+                runs.append(run(variant.resuming if runs else variant.saving, start, stop, source))
             except RankFailed as error:
                 return Verdict("crash", detail=str(error))
-            traces = [trace | part for trace, part in zip(traces, parts, strict=True)]
-        return compare(reference, traces)
+        said = [line for each in runs for line in each.guard]
+        return judge(reference, Trace(*(each.trace for each in runs)), said)
 
     try:
-        reference, _ = run(STOCK.saving, 0, STEPS, None)
+        reference = Trace(run(STOCK.saving, 0, STEPS, None).trace)
     except RankFailed as error:
         return dict.fromkeys(variants, Verdict("untested", detail=str(error)))
-    return {name: judge(variant) for name, variant in variants.items()}
+    return {name: verdict(variant) for name, variant in variants.items()}
 
 
 def _train(
-    scenario: Scenario, start: int, stop: int, source: Path | None, target: Path | None
-) -> Trace:
+    scenario: Scenario, done: range, source: Path | None, target: Path | None, trace: Path
+) -> list[tuple[bool, str]]:
+    """`done` counts the steps before each one. Returns what the guard said."""
     from . import saving  # These import Megatron, which a new process is only now ready for.
     from .job import Job
 
     if scenario.asynchronous:
         saving.asynchronous_saving()  # Where it is missing, the reference fails too: untested.
-    job = Job(scenario, _SEED + 1 + start if source else _SEED, resuming=bool(source))
+    recorder = Tracing(trace).recorder
+    recorder.position = -1  # What is trained before the load belongs to no run.
+    log = logging.handlers.BufferingHandler(capacity=1000)
+    logger = logging.getLogger("megatron_ckpt_fix")
+    logger.handlers += [log, logging.StreamHandler()]
+    job = Job(scenario, _SEED + 1 + done.start if source else _SEED, resuming=bool(source))
     if source:
         if scenario.before_load:
             (job.update if scenario.before_load == "update" else job.train_step)(0)
         saving.load(job, source)
-    trace = {}
-    for step in range(start + 1, stop + 1):
+    for step in (count + 1 for count in done):
         if scenario.configured == "new lr" and not source and step == scenario.stops[0] + 1:
             job.adopt_new_rate()
-        losses = job.train_step(step)
-        trace[step] = fingerprint(job.gpt, job.optimizer, losses)
+        recorder.position = step
+        job.train_step(step)
     if target:
         saving.save(job, target)
-    return trace
+    said = ((record.levelno >= logging.WARNING, record.getMessage()) for record in log.buffer)
+    return [(warns, line) for warns, line in said if _VERDICT.search(line)]

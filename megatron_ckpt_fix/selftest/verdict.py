@@ -1,9 +1,11 @@
-"""Compares a stopped and resumed run with the run that was never stopped."""
+"""What became of a stopped and resumed run, beside the run that was never stopped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-Trace = dict[int, dict[str, str]]  # One rank's digests, by step and component.
+from ..parity.comparison import compare
+from ..parity.trace import Trace
+from .scenarios import STEPS
 
 
 @dataclass(frozen=True)
@@ -11,25 +13,26 @@ class Verdict:
     outcome: str  # "exact", "drift", "crash", or "untested" if stock cannot even train.
     step: int | None = None  # The first step that differs.
     detail: str = ""
+    cause: str = ""  # As `parity` names it.
+    guard: tuple[str, ...] = field(default=(), compare=False)  # What it said of each resume.
+    alarm: bool = False  # Whether it warned.
 
     def __str__(self) -> str:
-        return f"silent drift from step {self.step}" if self.outcome == "drift" else self.outcome
+        if self.outcome == "drift":
+            return f"silent drift from step {self.step}"
+        return self.outcome + ", but the guard warns" * self.alarm
 
     def as_json(self) -> dict[str, Any]:
-        return {"outcome": self.outcome, "step": self.step, "detail": self.detail}
+        return vars(self).copy()
 
 
-def compare(reference: list[Trace], candidate: list[Trace]) -> Verdict:
-    """Both hold one trace for each rank. A step or a component that is missing differs."""
-    if not reference or not all(reference) or len(reference) != len(candidate):
-        raise ValueError("nothing to compare: a rank has no trace")
-    for step in sorted(reference[0]):
-        differing = {
-            component: None
-            for expected, found in zip(reference, candidate, strict=True)
-            for component, digest in expected[step].items()
-            if found.get(step, {}).get(component) != digest
-        }
-        if differing:
-            return Verdict("drift", step, ", ".join(differing))
-    return Verdict("exact")
+def judge(reference: Trace, candidate: Trace, guard: list[tuple[bool, str]]) -> Verdict:
+    """`guard` has each of its lines, and whether that was a warning."""
+    result = compare(reference, candidate)
+    if missing := set(range(1, STEPS + 1)) - result.steps.keys():
+        return Verdict("crash", detail=f"step {min(missing)} left no trace")
+    lines, alarm = tuple(line for _, line in guard), any(warns for warns, _ in guard)
+    if not result.mismatches:
+        return Verdict("exact", guard=lines, alarm=alarm)
+    differing = dict.fromkeys(mismatch.component for mismatch in result.mismatches)
+    return Verdict("drift", result.first_step, ", ".join(differing), result.cause, lines, alarm)

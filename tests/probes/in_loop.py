@@ -16,9 +16,9 @@ import numpy
 import on_cpu
 import torch
 import torch.distributed as dist
+from digests import digest, fingerprint
 
 from megatron_ckpt_fix import status
-from megatron_ckpt_fix.selftest.fingerprint import _digest, fingerprint
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 
 
@@ -44,7 +44,7 @@ def train(module, words, uneven, die_on):
         streams = random.getstate(), numpy.random.get_state()[1:3], torch.get_rng_state()
         device = torch.cuda.get_rng_state(), *get_cuda_rng_tracker().get_states().values()
         state = fingerprint(model, optimizer, list(result[0].values()))
-        state["random streams"] = _digest([*streams, *device])
+        state["random streams"] = digest([*streams, *device])
         steps.append(state)
         losses.extend(map(float, result[0].values()))
         return result

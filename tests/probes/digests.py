@@ -1,4 +1,4 @@
-"""Digests of the live training state, taken from the objects that the next update will use."""
+"""SHA-256 of the live training state. It shares no code with the guard and the traces."""
 
 import hashlib
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def fingerprint(model: torch.nn.Module, optimizer: Any, losses: Any) -> dict[str
         "group settings": map(_settings, groups),
         "loss scale": [optimizer.get_loss_scale()],
     }
-    return {name: _digest(values) for name, values in components.items()}
+    return {name: digest(values) for name, values in components.items()}
 
 
 def _moment(param: torch.Tensor, state: dict[str, Any], *names: str) -> torch.Tensor:
@@ -50,12 +50,12 @@ def _settings(group: dict[str, Any]) -> list[tuple[str, Any]]:
     return sorted(item for item in group.items() if item[0] not in skipped)
 
 
-def _digest(values: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
+def digest(values: Iterable[Any]) -> str:
+    sha = hashlib.sha256()
     for value in values:
         if isinstance(value, torch.Tensor):
-            digest.update(str(value.dtype).encode())
-            digest.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            sha.update(str(value.dtype).encode())
+            sha.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
         else:
-            digest.update(repr(value).encode())
-    return digest.hexdigest()
+            sha.update(repr(value).encode())
+    return sha.hexdigest()

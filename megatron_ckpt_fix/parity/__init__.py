@@ -1,0 +1,1 @@
+"""Records each step of a run, and compares two runs."""

@@ -1,0 +1,195 @@
+"""Fingerprints each optimizer step of this rank: state, inputs, outputs, gradients and update."""
+
+import contextlib
+import json
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..runtime import components, live_state, participants
+from ..runtime.fingerprints import Box, Sums, is_readable
+from ..runtime.live_state import Slot
+from ..runtime.loop_progress import loop_progress
+from ..runtime.random_streams import live_streams
+from .trace import GRADIENTS, INPUTS, OUTPUTS, STAGES, STATE, UPDATE, Stages, Writer
+
+
+class _Step:
+    def __init__(self) -> None:
+        self.models: list[torch.nn.Module] = []  # Those that have run, with gradients on.
+        self.streams: dict[str, str] = {}
+        self.calls = 0
+        self._stages: Stages = {stage: defaultdict(dict) for stage in STAGES}
+        self._sums = Sums()
+
+    def add(self, stage: str, component: str, name: str, value: Any) -> None:
+        self._stages[stage][component][name] = value
+
+    def add_tensor(self, stage: str, component: str, name: str, tensor: Any) -> None:
+        """None stands for zeros."""
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        self.add(stage, component, name, None)
+        if tensor is None or is_readable(tensor):
+            box = Box.all_of(() if tensor is None else _as_matrix(tensor.shape))
+            self._sums.add((stage, component, name), tensor, box)
+
+    def finish(self) -> Stages:
+        for (stage, component, name), total in self._sums.totals().items():
+            self.add(stage, component, name, f"{total:x}")
+        return self._stages
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self.position: int | None = None  # Of the next step, for a loop that says so itself.
+        self._folder = folder
+        self._writer: Writer | None = None
+        self._step = _Step()
+        self._is_updating = False
+        self._is_outermost: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    @property
+    def has_seen_forward(self) -> bool:
+        return bool(self._step.models)
+
+    def checkpoint(self, event: str, path: str) -> None:
+        self._open().checkpoint(event, path)
+        if event == "load":
+            self._step = _Step()
+
+    def before_call(self, module: torch.nn.Module) -> None:
+        """Called for every module, to find the outermost ones that are trained."""
+        if module not in self._is_outermost:
+            is_trained = any(param.requires_grad for param in module.parameters())
+            if is_trained:
+                self._is_outermost.update(dict.fromkeys(module.modules(), False))
+                module.register_forward_hook(
+                    lambda *call: self._after_call(*call), with_kwargs=True
+                )
+            self._is_outermost[module] = is_trained
+        step = self._step
+        if self._counts(module) and module not in step.models:
+            step.streams = step.streams or live_streams()
+            step.models.append(module)
+            for name, tensor in _weights(step.models).items():  # A forward pass may change these.
+                is_new = len(step.models) == 1 or name.startswith(f"model{len(step.models) - 1}.")
+                if is_new and not isinstance(tensor, torch.nn.Parameter):
+                    step.add_tensor(STATE, components.BUFFERS, name, tensor)
+
+    def _counts(self, module: torch.nn.Module) -> bool:
+        """Evaluation does not: a resumed run leaves out the one that followed the save."""
+        return self._is_outermost.get(module, False) and torch.is_grad_enabled()
+
+    def _after_call(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._counts(module):
+            step = self._step
+            step.calls += 1
+            for name, tensor in _tensors_in(dict(enumerate(args)) | kwargs, f"call {step.calls}"):
+                if not tensor.requires_grad:  # Else it is another module's output.
+                    step.add_tensor(INPUTS, INPUTS, name, tensor)
+            for name, tensor in _tensors_in(output, f"call {step.calls}"):
+                step.add_tensor(OUTPUTS, OUTPUTS, name, tensor)
+
+    @contextlib.contextmanager
+    def update(self, optimizer: Any) -> Iterator[None]:
+        """Around an optimizer's `step`. Those that it calls in turn belong to it."""
+        if self._is_updating:
+            yield
+            return
+        step, self._step, self._is_updating = self._step, _Step(), True
+        try:
+            parts = live_state.parts_of(optimizer)
+            _read_state(step, STATE, parts)
+            for name, slot in _slots(step, parts):
+                step.add_tensor(GRADIENTS, GRADIENTS, name, _gradient(slot))
+            now = live_streams()
+            for name, digest in step.streams.items():
+                if now.get(name) != digest:  # One that no step draws from need not be seeded.
+                    step.add(STATE, components.RNG, name, digest)
+            yield
+            _read_state(step, UPDATE, parts)
+            progress = loop_progress()
+            self._open().step(progress.iteration + 1 if progress else self.position, step.finish())
+        finally:
+            self._is_updating = False
+
+    def _open(self) -> Writer:
+        if not self._writer:
+            place = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+            if dist.is_available() and dist.is_initialized():
+                place = dist.get_rank(), dist.get_world_size()
+            self._writer = Writer(self._folder, *place)
+        return self._writer
+
+
+def _read_state(step: _Step, stage: str, parts: list[Any]) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # Offload copies on streams of its own.
+    if stage == STATE or not any(map(_gathers_late, step.models)):
+        for name, tensor in _weights(step.models).items():
+            if isinstance(tensor, torch.nn.Parameter):
+                step.add_tensor(stage, components.WEIGHTS, name, tensor)
+    groups: dict[int, Slot] = {}
+    for name, slot in _slots(step, parts):
+        for component, kind, held in slot.tensors():
+            step.add_tensor(stage, component, f"{name} {kind}".rstrip(), held)
+        step.add(stage, components.STEPS, name, slot.step)
+        groups.setdefault(id(slot.group), slot)
+    facts = [(components.LOSS_SCALE, "", live_state.scaler_of(part)) for part in parts]
+    if stage == STATE:
+        for number, slot in enumerate(groups.values()):
+            facts.append((components.RATES, f" of group {number}", slot.rates))
+            facts.append((components.SETTINGS, f" of group {number}", slot.settings))
+        if (scheduler := participants.scheduler_of(parts)) is not None:
+            facts.append((components.SCHEDULER, "", live_state.plain(scheduler.state_dict())))
+    for component, owner, values in facts:
+        for name, value in sorted(values.items()):
+            step.add(stage, component, name + owner, json.dumps(value))
+
+
+def _gathers_late(model: torch.nn.Module) -> bool:
+    """Then other ranks' updates arrive only with the next forward pass."""
+    return bool(getattr(getattr(model, "ddp_config", None), "overlap_param_gather", False))
+
+
+def _weights(models: list[torch.nn.Module]) -> dict[str, torch.Tensor]:
+    return live_state.weights_of([_unwrapped(model) for model in models])
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    children = dict(model.named_children())
+    is_wrapper = children.keys() == {"module"} and not (model._parameters or model._buffers)
+    return _unwrapped(children["module"]) if is_wrapper else model
+
+
+def _slots(step: _Step, parts: list[Any]) -> Iterator[tuple[str, Slot]]:
+    names = {id(tensor): name for name, tensor in _weights(step.models).items()}
+    for number, slot in enumerate(slot for part in parts for slot in live_state.slots_of(part)):
+        yield names.get(id(slot.param), f"parameter {number}"), slot
+
+
+def _gradient(slot: Slot) -> torch.Tensor | None:
+    """Only this rank's share of it has been reduced."""
+    gradient = getattr(slot.param, "main_grad", slot.param.grad)
+    if gradient is None or slot.updated.shape == slot.param.shape:
+        return gradient
+    return gradient.reshape(-1)[slot.start :][: slot.updated.numel()]
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(item, f"{name}[{key}]")
+
+
+def _as_matrix(shape: torch.Size) -> tuple[int, int]:
+    """No other rank adds to these sums, so any shape will do. This one has few weights."""
+    return shape.numel() // 1024 + 1, 1024

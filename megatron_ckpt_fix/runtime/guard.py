@@ -1,0 +1,118 @@
+"""The guard's ends in Megatron: it fingerprints the live state at a save, and checks a resume."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import components, guard_record, participants, report
+from .guard_resume import Load, Resume
+from .guard_share import Share
+from .layout import INDEX, AnyPath, is_local
+from .live_state import weights_of
+from .loop_progress import is_loop_loading, position
+from .placement import Piece, pieces_of, sharded_entries
+from .random_streams import live_streams, streams_in
+from .ranks import counts, gathered
+
+
+class _Job:
+    """The live objects behind a sharded state dict, or behind a legacy checkpoint's models."""
+
+    def __init__(self, state: Any, models: list[torch.nn.Module] | None = None) -> None:
+        entries = list(sharded_entries(state))
+        by_tensor = {id(entry.data): entry for entry in entries}
+        places: dict[str, list[Piece]] = {}
+        self.has_optimizer = models is not None or any("optimizer." in e.key for e in entries)
+        self.models = participants.models_holding(by_tensor) if models is None else models
+        self.share = Share(self.models, places)
+        self.parts: list[Any] = []
+        with self.share.reading():
+            self.parts = participants.optimizers_of(self.models)
+            for name, tensor in weights_of(self.models).items():
+                if id(tensor) in by_tensor and (pieces := pieces_of(by_tensor[id(tensor)])):
+                    places[name] = pieces
+
+
+class GuardedSave:
+    """Every rank makes one before anything is written, and finishes it once the index is."""
+
+    def __init__(self, state: Any, folder: AnyPath, models: Any = None) -> None:
+        self._folder, self._share = folder, None
+        if not is_local(folder):
+            return
+        job = _Job(state, models)
+        share = job.share
+        if job.models:
+            with share.reading():
+                share.add_weights()
+                trained = job.parts if job.has_optimizer else []
+                share.add_optimizer_state(trained)
+                share.add_settings(trained, participants.scheduler_of(job.parts))
+                share.add_fact(components.POSITION, position(state.get("iteration")))
+                streams = live_streams()
+                saved = set(streams.values() if models else streams_in(state))
+                share.random = {name: [each] for name, each in streams.items() if each in saved}
+        self._share = share.as_plain()
+
+    def finish(self, witness: AnyPath = INDEX) -> None:
+        """A failure here only warns, even in strict mode, since the checkpoint itself is good."""
+        if self._share is None or not (shares := gathered(self._share)):
+            return
+        record, folder = guard_record.merge(shares), Path(self._folder)
+        failures = list(record["errors"])
+        if (record["tensors"] or failures) and (folder / witness).is_file():
+            try:
+                guard_record.write(folder, folder / witness, record)
+            except OSError as error:
+                failures.append(str(error))
+        if failures:
+            report.log_warning(f"a resume from this save cannot be verified: {failures[0]}")
+
+
+class GuardedLoad:
+    """Made from the template, and finished with what was loaded."""
+
+    def __init__(self, template: Any, folder: AnyPath, validating: bool, group: Any = None) -> None:
+        self._folder = folder
+        self._job = _Job(template) if dist.is_initialized() else None
+        # Waiting for a rank that is not loading would hang the job.
+        self._together = self._job is not None and (
+            dist.get_world_size() == 1
+            or (group in (None, dist.group.WORLD) and (validating or is_loop_loading()))
+        )
+
+    def finish(self, loaded: Any) -> None:
+        if not (job := self._job):
+            return
+        if self._together:
+            has_streams = bool(job.models) and any(streams_in(loaded))
+            _watch(job, Load(self._folder, job.has_optimizer, has_streams, loaded.get("iteration")))
+        elif job.models:
+            report.log_note(
+                "load not verified: without validate_access_integrity on all ranks, the guard "
+                "cannot tell that every rank takes part"
+            )
+
+
+def guard_legacy_save(file: AnyPath, models: list[torch.nn.Module]) -> None:
+    """For Megatron-LM's `torch` format, once this rank's file is written."""
+    if dist.is_initialized() and is_local(file):
+        path = Path(file).absolute()
+        GuardedSave({}, path.parents[1], models).finish(path)
+
+
+def guard_legacy_load(file: AnyPath, models: Any, optimizer: bool, streams: bool) -> None:
+    if dist.is_initialized():
+        folder = Path(file).absolute().parents[1] if is_local(file) else file
+        _watch(_Job({}, models), Load(folder, optimizer, streams, None))
+
+
+def _watch(job: _Job, load: Load) -> None:
+    """All ranks decide alike, since those that watch will wait for each other."""
+    models, untrained, optimizers = counts(bool(job.models), not job.parts, load.has_optimizer)
+    if models and untrained:
+        report.log_note("load not verified: no optimizer of Megatron's trains this model yet")
+    elif models:
+        Resume(job.share, job.models, job.parts, load._replace(has_optimizer=bool(optimizers)))

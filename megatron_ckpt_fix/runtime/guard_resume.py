@@ -1,0 +1,150 @@
+"""Watches a job from its load to its first update, and then leaves no hook behind.
+
+Each rank fingerprints its weights at its own first forward pass. The ranks compare only at the
+update, since a collective in a forward pass would stop a pipeline.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from . import components, guard_record, participants, report, settings
+from .errors import Damaged
+from .guard_share import Share
+from .guard_verdict import Intent, Verdict
+from .layout import AnyPath, is_local
+from .live_state import slots_of, weights_of
+from .loop_progress import position
+from .random_streams import live_streams
+from .ranks import from_first_rank, gathered
+
+_BOUNDS = ("max_lr", "min_lr")
+_waiting: "weakref.WeakSet[Resume]" = weakref.WeakSet()  # Their hooks keep them alive.
+
+
+class Load(NamedTuple):
+    folder: AnyPath
+    has_optimizer: bool
+    has_streams: bool
+    iteration: object
+
+
+class Resume:
+    def __init__(
+        self, share: Share, models: list[torch.nn.Module], parts: list[Any], load: Load
+    ) -> None:
+        self._share, self._models, self._parts, self._load = share, models, parts, load
+        self._hooks = contextlib.ExitStack()
+        for earlier in list(_waiting):
+            if any(part in parts for part in earlier._parts):
+                earlier._hooks.close()
+        self._has_begun = self._scheduler_loaded = self._overrides = False
+        self._saved: guard_record.Record | None = None
+        self._damage = ""
+        if dist.get_rank() == 0 and is_local(load.folder):  # Now, before a later save removes it.
+            try:
+                self._saved = guard_record.read(Path(load.folder))
+            except (Damaged, OSError) as error:
+                self._damage = str(error)
+        with share.reading():
+            self._names = {id(tensor): name for name, tensor in weights_of(models).items()}
+            self._configured = self._bounds()
+            if (scheduler := participants.scheduler_of(parts)) is not None:
+                self._before(scheduler, "load_state_dict", self._note_scheduler)
+        for part in parts:
+            self._before(part, "zero_grad", self._look_at_streams)
+            self._before(part, "prepare_grads", self._compare)
+        for model in models:
+            hook = torch.compiler.disable(lambda module, _: self._begin(module))
+            self._hooks.enter_context(model.register_forward_pre_hook(hook))
+        _waiting.add(self)
+        self._hooks.callback(_waiting.discard, self)
+
+    def _before(self, owner: Any, method: str, action: Callable[[], None]) -> None:
+        own, original = vars(owner).get(method), getattr(owner, method)
+
+        @functools.wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self in _waiting:  # Another's wrapper may still hold this one.
+                action()
+            return original(*args, **kwargs)
+
+        def restore() -> None:
+            if vars(owner).get(method) is watched:
+                setattr(owner, method, own) if own else delattr(owner, method)
+
+        setattr(owner, method, watched)
+        self._hooks.callback(restore)
+
+    def _note_scheduler(self) -> None:
+        self._scheduler_loaded = True
+
+    def _look_at_streams(self) -> None:
+        """A step may draw for its batch before the model runs, so each sign of one gets a look."""
+        if not self._has_begun:
+            with self._share.reading():
+                for name, digest in live_streams().items():
+                    self._share.random.setdefault(name, []).append(digest)
+
+    def _begin(self, module: torch.nn.Module) -> None:
+        if module in self._models:  # A deep copy of the model has the hook too.
+            self._look_at_streams()
+            self._read_model_and_settings()
+
+    def _read_model_and_settings(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun, share = True, self._share
+        with share.reading():
+            share.add_weights()
+            share.check_attachment(self._parts, self._names)
+            scheduler = participants.scheduler_of(self._parts)
+            self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
+            share.add_settings(self._parts if self._load.has_optimizer else [], scheduler)
+            if self._load.has_optimizer:
+                share.add_fact(components.POSITION, position(self._load.iteration, resumed=True))
+            if self._overrides:
+                self._check_bounds()
+
+    def _bounds(self) -> dict[int, list[Any]]:
+        slots = (slot for part in self._parts for slot in slots_of(part))
+        return {id(slot.param): [slot.group.get(name) for name in _BOUNDS] for slot in slots}
+
+    def _check_bounds(self) -> None:
+        for param, bounds in self._bounds().items():
+            for name, now, wanted in zip(_BOUNDS, bounds, self._configured[param], strict=True):
+                if wanted is not None and now != wanted and param in self._names:
+                    flaw = f"{components.RATES}: {name} is {now}, not the configured {wanted}"
+                    self._share.add_flaw(flaw, self._names[param])
+
+    def _compare(self) -> None:
+        self._hooks.close()
+        self._read_model_and_settings()
+        share, load = self._share, self._load
+        with share.reading():
+            share.check_sharing(self._parts)
+            if load.has_optimizer:
+                share.add_optimizer_state(self._parts)
+            else:
+                share.check_masters(self._parts)
+        intent = load.has_optimizer, self._scheduler_loaded, load.has_streams, self._overrides
+        shares = gathered(share.as_plain() | {"intent": Intent(*intent)._asdict()})
+        if settings.strict():
+            from_first_rank(lambda: self._announce(shares))
+        elif shares:
+            self._announce(shares)
+
+    def _announce(self, shares: list[dict[str, Any]]) -> None:
+        verdict = Verdict(self._saved, shares)
+        if self._damage:
+            report.warn(f"resume not verified: {self._damage}")
+        if verdict.problems or verdict.errors:
+            report.warn(str(verdict))
+        elif not self._damage:
+            report.log_note(str(verdict))

@@ -1,0 +1,156 @@
+"""What the next update will really use, read from the live objects and not from a state dict."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .components import FIRST_MOMENTS, MASTERS, OTHER_STATE, SECOND_MOMENTS
+
+_RATES = ("lr", "max_lr", "min_lr")
+_MOMENTS = {
+    "exp_avg": FIRST_MOMENTS,
+    "momentum_buffer": FIRST_MOMENTS,
+    "exp_avg_sq": SECOND_MOMENTS,
+}
+# Megatron's lists of model parameters, each with the list of what stands in for them.
+_STAND_INS = (
+    ("float16_groups", "fp32_from_float16_groups"),
+    ("model_fp32_groups", "shard_fp32_groups"),
+    ("model_float16_groups", "shard_float16_groups"),
+    ("model_float16_groups", "shard_fp32_from_float16_groups"),
+)
+
+
+class Slot(NamedTuple):
+    """A model parameter, or a flat run of it, as an optimizer holds it."""
+
+    param: torch.Tensor
+    start: int
+    updated: torch.Tensor  # What `optimizer` was given: with offload, the host's copy.
+    optimizer: Any
+    group: dict[str, Any]  # The one that the scheduler writes to.
+    inner_group: dict[str, Any]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.optimizer.state.get(self.updated, {})
+        return state
+
+    @property
+    def master(self) -> torch.Tensor | None:
+        """None stands for zeros."""
+        if not getattr(self.optimizer, "master_weights", False):
+            return self.updated
+        if "master_param" in self.state or self.updated.dtype == torch.float32:
+            master: torch.Tensor = self.state.get("master_param", self.updated)
+            return master
+        # As Transformer Engine will create it.
+        has_remainders = getattr(self.optimizer, "store_param_remainders", False)
+        is_zero = has_remainders and self.updated.dtype == torch.bfloat16
+        return None if is_zero else self.updated.float()
+
+    def tensors(self) -> Iterator[tuple[str, str, torch.Tensor | None]]:
+        """Each one's component, and its name if that is not enough. Absent moments start at 0."""
+        moments: dict[str, Any] = {FIRST_MOMENTS: None, SECOND_MOMENTS: None}
+        yield MASTERS, "", self.master
+        for name, value in self.state.items():
+            if name in _MOMENTS:
+                moments[_MOMENTS[name]] = value
+            elif isinstance(value, torch.Tensor) and name not in ("step", "master_param"):
+                yield OTHER_STATE, name, value
+        yield from ((component, "", value) for component, value in moments.items())
+
+    @property
+    def step(self) -> int:
+        if self._counts_in_group:  # Offload copies the outer group over the inner at each update.
+            return int(self.group.get("step", self.inner_group.get("step", 0)))
+        return int(self.state.get("step", 0))
+
+    @property
+    def rates(self) -> dict[str, Any]:
+        return plain({name: self.group[name] for name in _RATES if name in self.group})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A `step` is among them only where it is a copy, and not the counter itself."""
+        found = plain({k: v for k, v in self.group.items() if k not in ("params", *_RATES)})
+        if not found.get("step") or (self._counts_in_group and self.group is self.inner_group):
+            found.pop("step", None)
+        return found
+
+    @property
+    def _counts_in_group(self) -> bool:
+        """As the fused optimizers do, even where a load has left a step in their state."""
+        is_native = isinstance(self.optimizer, torch.optim.Adam | torch.optim.AdamW)
+        return not is_native and ("step" in self.inner_group or "step" not in self.state)
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """The optimizers in a chain of Megatron's, or the optimizer itself."""
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [optimizer]
+    return [part for each in optimizer.chained_optimizers for part in parts_of(each)]
+
+
+def is_spread(part: Any) -> bool:
+    """Whether it is the distributed optimizer, which gives each rank flat runs of parameters."""
+    return hasattr(part, "model_param_gbuf_map")
+
+
+def slots_of(part: Any) -> list[Slot]:
+    """Takes one of `parts_of`, or a plain torch optimizer."""
+    outer = part if isinstance(part, torch.optim.Optimizer) else part.optimizer
+    if outer is None:
+        return []
+    model_params = {
+        id(stand_in): param
+        for names in _STAND_INS
+        for groups in zip(*(getattr(part, name, ()) for name in names), strict=True)
+        for param, stand_in in zip(*groups, strict=True)
+    }
+    updaters = {
+        id(param): (inner, group)
+        for inner in getattr(outer, "sub_optimizers", [outer])
+        for group in inner.param_groups
+        for param in group["params"]
+    }
+    copies = getattr(outer, "param_to_inner_param", {})
+    slots = []
+    for group in outer.param_groups:
+        for held in group["params"]:
+            param, updated = model_params.get(id(held), held), copies.get(held, held)
+            start = part._get_model_param_range_map(param)["param"].start if is_spread(part) else 0
+            inner, inner_group = updaters[id(updated)]
+            slots.append(Slot(param, start, updated, inner, group, inner_group))
+    return slots
+
+
+def weights_of(models: list[torch.nn.Module]) -> dict[str, torch.Tensor]:
+    """Parameters, and the buffers that belong in a checkpoint. The rest are caches."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for number, model in enumerate(models):
+        for path, module in model.named_modules(prefix=f"model{number}" if number else ""):
+            for name, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None and name not in module._non_persistent_buffers_set:
+                    found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+    return dict(found.values())
+
+
+def scaler_of(part: Any) -> dict[str, Any]:
+    scaler = getattr(part, "grad_scaler", None)
+    return plain(scaler.state_dict() | {"scale": scaler.scale}) if scaler else {}
+
+
+def plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that are numbers, text or lists of them, as JSON would give them back."""
+    return {str(k): value for k, v in settings.items() if (value := _plain(v)) is not ...}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else ...
+    if isinstance(value, list | tuple):
+        items = list(map(_plain, value))
+        return ... if ... in items else items
+    return value if value is None or isinstance(value, int | float | str) else ...
