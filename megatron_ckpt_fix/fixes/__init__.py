@@ -26,6 +26,7 @@ from . import (
     offload_keyerror_without_precision_aware,
     offload_step_reset,
     offload_sub_optimizers_not_refreshed,
+    offload_tied_copy_replaced,
     offload_weights_only_undone,
     optimizer_state_held_twice,
     override_erases_group_rates,
@@ -106,4 +107,5 @@ FIXES = (
     failed_load_exits_zero.FIX,
     wrong_load_path_starts_fresh.FIX,
     guard.FIX,
+    offload_tied_copy_replaced.FIX,
 )

@@ -99,6 +99,15 @@ SCENARIOS = {
         _offload(
             "offload-plain-weights", 1.0, precision_aware=False, weights_only=True, stops=(0,)
         ),
+        _offload(
+            "offload-half-tied-pp2-dp2",
+            0.5,
+            pp=2,
+            dp=2,
+            tied=True,
+            precision="fp16",
+            shape=Shape(vocabulary=256),
+        ),
         Scenario("buckets-fully", "fused", FULLY, bucket_size=1000),
         Scenario("small-buckets-dp3", "fused", dp=3, bucket_size=1),
         Scenario("tied-pp2", "fused", pp=2, tied=True),
