@@ -46,6 +46,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(WITH_TE) $(BIN)/python benchmarks/load_memory.py
 	$(BIN)/python benchmarks/save_and_load.py
+	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/nox --session offline
 
 .venv/installed: pyproject.toml

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -43,9 +44,11 @@ def matrix(session: nox.Session) -> None:
         _record(session, release, env, "doctor")
         with tempfile.TemporaryDirectory() as kept:
             _record(session, release, _path(*megatron, fused), "selftest", "all", "--keep", kept)
+            if (report := releases.RESULTS / f"{release}-selftest.json").exists():
+                shutil.copy(report, Path(kept, "report.json"))
             tests = ["pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"]
             if release not in os.environ.get("TESTS_ON", release).split():
-                tests = ["pytest", "-q", _CHECK_OF_SCENARIOS]
+                tests = ["pytest", "-q", "tests/test_selftest.py", _CHECK_OF_SCENARIOS]
             session.run(*tests, env=env | {"KEPT_BY_SELFTEST": kept})
 
 
@@ -61,11 +64,18 @@ def loops(session: nox.Session) -> None:
     """`make loops`: tests/loops, in the matrix's environments, with a folder for each extra."""
     known = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
     for release, python, base in _environments(session, session.posargs or known, known):
-        for test, extras in _loop_tests(python, release).items():
-            session.log(f"{test} on megatron-core {release}")
-            session.run(
-                python, "-m", "pytest", "-q", f"tests/loops/{test}", env=_path(*base, *extras)
-            )
+        session.log(f"megatron-core {release}")
+        with ThreadPoolExecutor(2) as pool:  # Each file has its own path, which xdist cannot give.
+            runs = [
+                pool.submit(
+                    session.run,
+                    *(python, "-m", "pytest", "-q", f"tests/loops/{test}"),
+                    env=_path(*base, *extras),
+                )
+                for test, extras in _loop_tests(python, release).items()
+            ]
+        for run in runs:
+            run.result()
 
 
 @nox.session(python=False, default=False)

@@ -1,11 +1,12 @@
-"""CPU time, peak memory and fsync's wait of a save and a load: stock, the fixes alone, and all.
+"""CPU time, peak memory and fsync's wait of a save and a load: stock, and more and more of us.
 
-The three take turns, in new processes, with the page cache warm. CPU time is that of every rank
-and of the writers that it starts.
+The variants take turns, in new processes, with the page cache warm. CPU time is that of every rank
+and of the writers that it starts, for a GPT's whole state.
 """
 
 import functools
 import gc
+import logging.handlers
 import multiprocessing
 import os
 import re
@@ -19,34 +20,19 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_ckpt_fix.runtime.settings import DISABLE
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
+from megatron_ckpt_fix.selftest.scenarios import Scenario, Shape
 
 _SAFETY = "save-overwrites-in-place,checkpoint-read-unchecked,foreign-shard-unnoticed"
-_VARIANTS = {"stock": "all", "fixes alone": _SAFETY, "everything": ""}
-_MEGABYTES_AND_ROUNDS = ((50, 21), (500, 12))
-_LAYERS, _TENSORS_PER_LAYER = 25, (1.0, 0.5, 0.25, 0.249, 0.0005, 0.0005)  # Their relative sizes.
+_VARIANTS = {"stock": "all", "fixes alone": f"{_SAFETY},guard", "no guard": "guard", "all": ""}
+_SIZES = (50, 160, 12), (500, 512, 8)  # Megabytes, the hidden size that gives them, and rounds.
 
 
 class _Cost(NamedTuple):
     cpu: float
     megabytes: float
     fsync: float
-
-
-def _state(megabytes: int) -> dict[str, Any]:
-    import torch
-    import torch.distributed as dist
-    from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
-
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    unit = megabytes * 2**20 / 4 / ranks / _LAYERS / sum(_TENSORS_PER_LAYER)
-    state: dict[str, Any] = {"iteration": 1}
-    for layer in range(_LAYERS):
-        for number, share in enumerate(_TENSORS_PER_LAYER):
-            key, data = f"{layer}.{number}", torch.ones(int(unit * share) + 1)
-            state[key] = ShardedTensor.from_rank_offsets(key, data, (0, rank, ranks))
-    state["random"] = ShardedObject("random", torch.get_rng_state(), (ranks,), (rank,))
-    return state
 
 
 def _cpu() -> float:
@@ -60,9 +46,11 @@ def _resident(field: str) -> float:
     return int(found[1]) / 1024
 
 
-def _measure(megabytes: int, folder: Path, is_save: bool) -> _Cost:
+def _measure(scenario: Scenario, folder: Path, is_save: bool) -> _Cost:
     import torch.distributed as dist
-    from megatron.core import dist_checkpointing
+
+    from megatron_ckpt_fix.selftest import saving
+    from megatron_ckpt_fix.selftest.job import Job
 
     waited, fsync = multiprocessing.Value("d", 0), os.fsync  # Shared with forked writers.
 
@@ -73,19 +61,23 @@ def _measure(megabytes: int, folder: Path, is_save: bool) -> _Cost:
             waited.value += time.perf_counter() - start
 
     vars(os)["fsync"] = timed_fsync
-    # A tiny one goes first, so that no lazy import is counted.
-    for size, path in ((0, folder / "tiny"), (megabytes, folder / "large")):
-        state = _state(size)
-        path.mkdir(parents=True, exist_ok=True)
-        dist.barrier()
-        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
-        waited.value, base, start = 0, _resident("VmRSS"), _cpu()
-        if is_save:
-            dist_checkpointing.save(state, str(path))
-        else:
-            del state["iteration"]
-            dist_checkpointing.load(state, str(path))
-        cost = _Cost(_cpu() - start, _resident("VmHWM") - base, waited.value)
+    log = logging.handlers.BufferingHandler(capacity=10)
+    logging.getLogger("megatron_ckpt_fix").addHandler(log)
+    job = Job(scenario, seed=1 + is_save)
+    if is_save:
+        job.train_step(1)
+    dist.barrier()
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+    base, start = _resident("VmRSS"), _cpu()
+    if is_save:
+        saving.save(job, folder)
+    else:
+        saving.load(job, folder)
+        job.optimizer.zero_grad()
+        job.optimizer.prepare_grads()  # The guard does all its work by here.
+    cost = _Cost(_cpu() - start, _resident("VmHWM") - base, waited.value)
+    is_guarded = not (is_save or dist.get_rank() or os.environ[DISABLE])
+    assert is_guarded == any("resume verified" in record.getMessage() for record in log.buffer)
     return cost
 
 
@@ -94,21 +86,22 @@ def _report() -> None:
     from megatron_ckpt_fix.selftest import machine
     from megatron_ckpt_fix.selftest.launch import Launcher
 
-    machine.prepare("native", False)
+    machine.prepare("fused", False)
     status()
     gc.freeze()
     print(f"| Size | Ranks | | {' | '.join(_VARIANTS)} |")
-    for megabytes, rounds in _MEGABYTES_AND_ROUNDS:
+    for megabytes, hidden, rounds in _SIZES:
         for ranks in (1, 2):
+            scenario = Scenario("", "fused", shape=Shape(layers=12, hidden=hidden), dp=ranks)
             costs: dict[tuple[bool, str], list[_Cost]] = {}
             with tempfile.TemporaryDirectory() as scratch:
                 launcher, folder = (
-                    Launcher("native", False, Path(scratch), True),
+                    Launcher("fused", False, Path(scratch), True),
                     Path(scratch, "c"),
                 )
                 for variant in _in_turn(rounds):
                     for is_save in (True, False):
-                        work = functools.partial(_measure, megabytes, folder, is_save)
+                        work = functools.partial(_measure, scenario, folder, is_save)
                         cpu, peak, wait = zip(
                             *launcher.run(work, ranks, _VARIANTS[variant], "run"), strict=True
                         )

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
+from support import command
 
 from tools.releases import TRANSFORMER_ENGINE, unpack, unpack_resiliency
 
@@ -41,6 +42,18 @@ def with_transformer_engine(transformer_engine):
 def resiliency(release):
     """The folders that this release needs on its path to save asynchronously."""
     return unpack_resiliency(sys.executable, release)
+
+
+@pytest.fixture(scope="session")
+def kept(request, tmp_path_factory):
+    """What `selftest all` has left, and its report. The matrix has run it already."""
+    if folder := os.environ.get("KEPT_BY_SELFTEST"):
+        return Path(folder)
+    folder, fused = tmp_path_factory.mktemp("kept"), request.getfixturevalue("transformer_engine")
+    done = command("selftest", "all", "--json", "--keep", folder, path=[fused])
+    assert done.returncode in (0, 1), done.stderr
+    (folder / "report.json").write_text(done.stdout)
+    return folder
 
 
 def pytest_addoption(parser):

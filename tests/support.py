@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_ckpt_fix.engine.plan import plan
 from megatron_ckpt_fix.fixes import FIXES
@@ -50,6 +52,28 @@ IN_LOOPS = {
     "wrong-load-path-starts-fresh": ("0.17.1", "999"),
 }
 CORE_FIXES = [fix for fix in FIXES if fix.name not in IN_LOOPS]
+
+
+class Caught(NamedTuple):
+    """A row of the docs' table. A cell that is not in backquotes promises nothing."""
+
+    guard: str
+    parity: str
+
+    def check(self, warnings, cause=None):
+        warning = "".join(line for line in warnings if "is not exact" in line)
+        assert self.guard in warning and bool(self.guard) == bool(warning), warnings
+        assert cause in (None, self.parity)
+
+
+CAUGHT = {
+    fix: Caught(*("".join(re.findall("^ ?`(.*?)`", cell)) for cell in cells))
+    for fix, *cells in re.findall(
+        r"^\| `([a-z0-9-]+)` \| (.*) \|(.*)\|$",
+        (REPOSITORY / "docs" / "guard.md").read_text().partition("## What catches what")[2],
+        re.MULTILINE,
+    )
+}
 
 
 def at_least(release, other):

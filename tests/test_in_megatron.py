@@ -2,11 +2,9 @@
 
 import argparse
 import copy
-import cProfile
 import importlib
 import inspect
 import os
-import pstats
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -136,25 +134,6 @@ def old_legacy_checkpoint():
         save_naming(CLASS_NAMES, file)
         Path(folder, "latest_checkpointed_iteration.txt").write_text("4")
         return names_of(load(folder, args, rank0=True, **options)[0]["classes"])
-
-
-def frames_of_ours_in_a_resumed_step():
-    from megatron_ckpt_fix.selftest import saving
-
-    job = new_job(offload=0.5, precision_aware=True)
-    job.train_step(1)
-    with tempfile.TemporaryDirectory() as folder, cProfile.Profile() as checkpoint:
-        saving.save(job, Path(folder))
-        saving.load(job, Path(folder))
-    with cProfile.Profile() as step:
-        job.train_step(2)
-
-    def ours(profile):
-        files = {file for file, _, _ in pstats.Stats(profile).stats}
-        marks = (f"megatron_ckpt_fix{os.sep}", "patched in memory")
-        return sorted(f for f in files if any(m in f for m in marks) and "selftest" not in f)
-
-    return {"step": ours(step), "checkpoint": ours(checkpoint)}
 
 
 def dummy_step_keeps_loaded_weights():
@@ -319,7 +298,6 @@ def seen(transformer_engine):
         old_common_state,
         strange_common_state,
         old_legacy_checkpoint,
-        frames_of_ours_in_a_resumed_step,
         dummy_step_keeps_loaded_weights,
         where_device_state_is_sent,
         path=[transformer_engine],
@@ -362,12 +340,6 @@ def test_megatron_lm_reads_its_legacy_format(seen, release):
     stock, fixed = seen["old_legacy_checkpoint"]
     assert stock.startswith("SystemExit")
     assert fixed == CLASS_NAMES
-
-
-def test_a_training_step_runs_no_frame_of_ours(seen):
-    frames = seen["frames_of_ours_in_a_resumed_step"][1]
-    assert frames["checkpoint"], "the profile would not have shown them"
-    assert frames["step"] == []
 
 
 def test_allocating_offloaded_state_keeps_loaded_weights(seen, release):

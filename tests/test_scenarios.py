@@ -1,9 +1,13 @@
-"""The selftest's own scenarios, on the installed Megatron."""
+"""The selftest's scenarios with one fix off, or with stock on one side of the checkpoint."""
+
+import dataclasses
+from collections import defaultdict
 
 import pytest
-from support import CORE_FIXES, has_fault
+from support import CAUGHT, CORE_FIXES, has_fault
 
-from megatron_ckpt_fix.selftest.request import STOCK, Trial, Variant
+from megatron_ckpt_fix.fixes import FIXES
+from megatron_ckpt_fix.selftest.request import Trial, Variant
 from megatron_ckpt_fix.selftest.runner import count_gpus, run_trials
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from megatron_ckpt_fix.selftest.sweep import pairs, possible_rows, sweep
@@ -42,7 +46,8 @@ WITNESSES = {
     "scheduler-stale-weight-decay": ("other-decay", "silent drift from step 5", "weights"),
     "save-at-step-zero": ("native-step-zero-legacy", "crash", "exp_avg"),
     "sgd-has-no-state-initialiser": ("sgd", "crash", "'NoneType' object is not callable"),
-    "stale-weights-with-overlapped-gather": ("overlap-dp2", "silent drift from step 5", "loss"),
+    "stale-weights-with-overlapped-gather": ("overlap-dp2", "silent drift from step 5", "weights"),
+    "offload-tied-copy-replaced": ("offload-half-tied-pp2-dp2", "silent drift", "weights"),
 }
 MENDED_TOO_BY = {"offload-classes-in-common-state": ["checkpoint-read-unchecked"]}
 # These change no step of a run on one release; the named tests switch them off.
@@ -58,6 +63,7 @@ SHOWN_ELSEWHERE = {
     "leftover-common-pt-wins": "test_saved_folder.py",
     "legacy-files-read-unchecked": "test_saved_folder.py",
     "plan-cache-read-unchecked": "test_pickles.py",
+    "guard": "test_guard.py",
 }
 SAVED_BY_STOCK = [
     "native-dp2",
@@ -77,13 +83,15 @@ RESUMED_BY_STOCK = {
     "tied-pp2": "exact",
     "overlap-dp2": "exact",
 }
+# With the distributed optimizer, the same fault is silent.
+COLLIDING = dataclasses.replace(SCENARIOS["decoupled-lr"], name="colliding", distributed=True)
 SWEEP = sweep()
 SWEEP_SAMPLE = [row for row in SWEEP if not row.muon][::4]  # Muon needs Python 3.12.
 
 
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory, with_transformer_engine):
-    variants = {name: {"stock": STOCK, "fixed": Variant("", "")} for name in SCENARIOS}
+    variants = defaultdict(dict)
     for fix, (scenario, *_) in WITNESSES.items():
         off = ",".join([fix, *MENDED_TOO_BY.get(fix, ())])
         variants[scenario][fix] = Variant(off, off)
@@ -92,21 +100,13 @@ def verdicts(tmp_path_factory, with_transformer_engine):
     for scenario in RESUMED_BY_STOCK:
         variants[scenario]["resumed by stock"] = Variant("", "all")
     trials = [Trial(SCENARIOS[name], each) for name, each in variants.items()]
+    trials.append(
+        Trial(COLLIDING, {"off": Variant("param-groups-collide", "param-groups-collide")})
+    )
     trials += [Trial(row, {"fixed": Variant("", "")}) for row in SWEEP_SAMPLE]
     with with_transformer_engine():
         results = run_trials(trials, tmp_path_factory.mktemp("selftest"), count_gpus())
     return {result.scenario.name: result.verdicts for result in results}
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_exact_with_the_fixes(scenario, verdicts):
-    assert verdicts[scenario]["fixed"] == Verdict("exact")
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_stock_fails_all_but_the_control(scenario, verdicts):
-    expected = ("exact",) if scenario == "control" else ("crash", "drift")
-    assert verdicts[scenario]["stock"].outcome in expected
 
 
 @pytest.mark.parametrize("fix", [f.name for f in CORE_FIXES if f.name not in SHOWN_ELSEWHERE])
@@ -117,9 +117,27 @@ def test_each_fix_is_needed(fix, verdicts, release):
     assert str(verdict).startswith(outcome) and reason in verdict.detail, verdict
 
 
+@pytest.mark.parametrize("fix", [fix for fix in WITNESSES if "silent" in WITNESSES[fix][1]])
+def test_the_guard_and_parity_catch_what_the_docs_say(fix, verdicts):
+    verdict = verdicts[WITNESSES[fix][0]][fix]
+    CAUGHT[fix].check(verdict.guard * verdict.alarm, verdict.cause)
+    assert verdict.alarm or verdict.cause != "lost-state"
+
+
+def test_groups_that_collide_silently_are_caught(verdicts):
+    verdict = verdicts["colliding"]["off"]
+    CAUGHT["param-groups-collide"].check(verdict.guard, verdict.cause)
+
+
+def test_the_docs_list_every_silent_fault():
+    assert {fix.name for fix in FIXES if "silent" in fix.symptom.lower()} - {"guard"} <= set(CAUGHT)
+
+
 @pytest.mark.parametrize("scenario", SAVED_BY_STOCK)
 def test_we_resume_what_stock_saved(scenario, verdicts):
-    assert verdicts[scenario]["saved by stock"] == Verdict("exact")
+    verdict = verdicts[scenario]["saved by stock"]
+    assert verdict == Verdict("exact")
+    assert [" not verified" in line for line in verdict.guard] == [True]
 
 
 @pytest.mark.parametrize("scenario", RESUMED_BY_STOCK)
@@ -131,16 +149,6 @@ def test_ranks_that_cannot_be_forked(tmp_path):
     trial = Trial(SCENARIOS["native"], {"fixed": Variant("", "")})
     (result,) = run_trials([trial], tmp_path, count_gpus(), may_fork=False)
     assert result.verdicts["fixed"] == Verdict("exact")
-
-
-def test_comparison_misses_no_rank_step_or_component():
-    trace = {1: {"loss": "a", "steps": "b"}, 2: {"loss": "c", "steps": "d"}}
-    other = trace | {2: {"loss": "c", "steps": "x"}}
-    assert compare([trace, trace], [trace, trace]) == Verdict("exact")
-    assert compare([trace, trace], [trace, other]) == Verdict("drift", 2, "steps")
-    assert compare([trace], [{1: trace[1]}]) == Verdict("drift", 2, "loss, steps")
-    with pytest.raises(ValueError, match="nothing to compare"):
-        compare([{}], [{}])
 
 
 @pytest.mark.parametrize("row", [row.name for row in SWEEP_SAMPLE])

@@ -35,9 +35,10 @@ class _Step:
         """None stands for zeros."""
         tensor = getattr(tensor, "_local_tensor", tensor)
         self.add(stage, component, name, None)
-        if tensor is None or is_readable(tensor):
-            box = Box.all_of(() if tensor is None else _as_matrix(tensor.shape))
-            self._sums.add((stage, component, name), tensor, box)
+        with torch._C.DisableTorchFunction():  # A job's modes would slow every small call.
+            if tensor is None or is_readable(tensor):
+                box = Box.all_of(() if tensor is None else _as_matrix(tensor.shape))
+                self._sums.add((stage, component, name), tensor, box)
 
     def finish(self) -> Stages:
         for (stage, component, name), total in self._sums.totals().items():

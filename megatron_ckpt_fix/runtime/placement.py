@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from .fingerprints import Box, is_readable
 
 

@@ -3,7 +3,7 @@
 import json
 
 from resumes import EXACT, FIXED
-from support import command
+from support import CAUGHT, command
 
 TRACKER, LATEST = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 IN_PLACE, MISREAD = "tracker-written-in-place", "tracker-misread"
@@ -83,5 +83,5 @@ class BadCheckpoints:
         assert ("flip" in bad.results) == has_train_state
         if has_train_state:
             assert "train_state.pt is damaged" in bad.results["flip"]
-            assert "damaged" not in bad.results["flip-off"]  # It trains on from another step.
+            CAUGHT[TRAIN_STATE].check(bad.warnings("flip-off"))  # It trains on from another step.
             assert "ALLOW=fractions.Fraction" in bad.results["marker"]

@@ -2,8 +2,10 @@
 
 import json
 
-from support import REPOSITORY, probe
+from support import CAUGHT, REPOSITORY, probe
 
+from megatron_ckpt_fix.parity.comparison import compare
+from megatron_ckpt_fix.parity.trace import Trace
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 
 EXAMPLES = REPOSITORY / "examples"
@@ -73,6 +75,20 @@ class Runs:
     def warnings(self, label):
         return self.ranks(label)[0]["warnings"]
 
+    def parity(self, label):
+        """The cause of the first difference, if there is one."""
+        found = compare(*(Trace(self.folder / f"trace-{n}") for n in (self._saves[label], label)))
+        assert list(found.steps) == [4, 5, 6]
+        return found.cause if found.mismatches else ""
+
+    def check_verified(self, label):
+        assert (self.verdict(label), self.parity(label), self.warnings(label)) == (EXACT, "", [])
+        (note,) = self.ranks(label)[0]["notes"]
+        assert "resume verified: iteration 3, " in note and "RNG" in note.partition(". ")[0]
+
+    def check_caught(self, label, fix):
+        CAUGHT[fix].check(self.warnings(label), self.parity(label))
+
     def add_random_streams(self, name, *options):
         """Two ranks whose random streams part, saved and resumed by us and by stock."""
         self.save(name, FIXED, *options, ranks=2, uneven=True)
@@ -82,14 +98,14 @@ class Runs:
         self.resume(f"{name}-saved-by-stock", f"{name}-stock", FIXED)
 
     def check_random_streams(self, name, has_fault):
-        assert self.verdict(f"{name}-fixed") == EXACT
-        assert self.warnings(f"{name}-fixed") == []
+        self.check_verified(f"{name}-fixed")
         for ours, stock in zip(self.ranks(name), self.ranks(f"{name}-stock"), strict=True):
             assert ours["steps"] == stock["steps"]
         for label in (f"{name}-read-by-stock", f"{name}-saved-by-stock"):
             if has_fault:
                 assert self.verdict(label) >= {"random streams", "loss", "weights"}
+                self.check_caught(label, RNG)
             else:
                 assert self.verdict(label) == EXACT
-        warnings = self.warnings(f"{name}-saved-by-stock")
+        warnings = [w for w in self.warnings(f"{name}-saved-by-stock") if "is not exact" not in w]
         assert ["first data-parallel rank only" in each for each in warnings] == [True] * has_fault

@@ -66,8 +66,8 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
 
 
 def test_exact_with_the_import(native):
-    assert native.verdict("fixed") == EXACT
-    assert native.warnings("plain") == native.warnings("fixed") == []
+    native.check_verified("fixed")
+    assert native.warnings("plain") == []
 
 
 def test_stock_trains_alike_and_cannot_resume(native):
@@ -77,6 +77,8 @@ def test_stock_trains_alike_and_cannot_resume(native):
 
 def test_the_data_loader_fix_is_needed(native):
     assert native.verdict("loader") == ({"random streams"} if FAULTS[LOADER] else EXACT)
+    if FAULTS[LOADER]:
+        native.check_caught("loader", LOADER)
 
 
 def test_each_rank_gets_its_own_random_streams(native):
@@ -85,7 +87,7 @@ def test_each_rank_gets_its_own_random_streams(native):
 
 @pytest.mark.parametrize("fraction", ["1.0", "0.5"])
 def test_offload_is_exact_with_the_import(fraction, offloaded):
-    assert offloaded.verdict(f"{fraction}-fixed") == EXACT
+    offloaded.check_verified(f"{fraction}-fixed")
 
 
 def test_offload_drifts_on_stock(offloaded):
@@ -98,6 +100,7 @@ def test_offload_drifts_on_stock(offloaded):
 def test_the_rounding_fix_is_needed(offloaded):
     if FAULTS[ROUNDING]:
         assert offloaded.verdict("rounding") >= {"master weights"}
+        offloaded.check_caught("rounding", ROUNDING)
     else:
         assert offloaded.verdict("rounding") == EXACT
 
@@ -106,6 +109,7 @@ def test_the_rounding_fix_is_needed(offloaded):
 def test_a_load_of_weights_alone_still_refreshes_the_masters(offloaded):
     ours, stock = offloaded.ranks("weights-only"), offloaded.ranks("weights-only-stock")
     assert ours[0]["steps"] == stock[0]["steps"] != offloaded.ranks("0.5")[0]["steps"]
+    assert ours[0]["warnings"] == [] and "weights-only load verified" in ours[0]["notes"][0]
 
 
 def test_doctor_tells_what_a_job_will_see(native):

@@ -5,6 +5,7 @@ import pytest
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs
 from support import at_least, command, copy_megatron
 
+CKPT_STEP = "legacy-ckpt-step-ignored"
 OVERRIDE = "--override-opt-param-scheduler"
 
 
@@ -28,7 +29,8 @@ def runs(tmp_path_factory, has_train_state):
     runs.add_random_streams("torch_dist", "--dist-ckpt-optim-fully-reshardable")
     runs.add_random_streams("torch", "--ckpt-format", "torch")
     runs.resume("fewer-ranks", "torch_dist", FIXED, ranks=1)
-    runs.resume("ckpt-step", "torch", "legacy-ckpt-step-ignored")
+    runs.save("often", FIXED, "--ckpt-format", "torch", "--save-interval", "1", "--ckpt-step", "2")
+    runs.resume_latest("ckpt-step", "often", "often", CKPT_STEP, bad_checkpoints.AT_STEP_3)
     runs.save("decoupled", FIXED, "--decoupled-lr", "3e-3")
     runs.resume("override", "decoupled", FIXED, OVERRIDE)
     runs.resume("override-off", "decoupled", "override-erases-group-rates", OVERRIDE)
@@ -46,15 +48,15 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
 
 
 def test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error(runs):
-    assert runs.ranks("legacy-flip-off")
+    runs.check_caught("legacy-flip-off", "legacy-files-read-unchecked")
     assert runs.results["legacy-flip"].endswith("The checkpoint could not be loaded.")
     (log,) = runs.folder.glob("legacy-flip-????????/0.log")
     assert "model_optim_rng.pt is damaged" in log.read_text()
 
 
 def test_exact_with_the_import(runs):
-    assert runs.verdict("fixed") == EXACT
-    assert runs.warnings("plain") == runs.warnings("fixed") == []
+    runs.check_verified("fixed")
+    assert runs.warnings("plain") == []
 
 
 def test_stock_trains_alike_and_cannot_resume(runs):
@@ -64,6 +66,8 @@ def test_stock_trains_alike_and_cannot_resume(runs):
 
 def test_the_data_loader_fix_is_needed(runs, release):
     assert runs.verdict("loader") == (EXACT if at_least(release, "0.20.1") else {"random streams"})
+    if not at_least(release, "0.20.1"):
+        runs.check_caught("loader", LOADER)
 
 
 @pytest.mark.parametrize("format", ["torch_dist", "torch"])
@@ -73,13 +77,16 @@ def test_each_rank_gets_its_own_random_streams(format, runs, release):
 
 def test_the_ckpt_step_fix_is_needed(runs, release):
     steps_left = len(runs.ranks("ckpt-step")[0]["steps"])
-    assert steps_left == (3 if at_least(release, "0.21.0") else 0)
+    assert steps_left == (4 if at_least(release, "0.21.0") else 3)
+    if steps_left == 3:
+        runs.check_caught("ckpt-step", CKPT_STEP)
 
 
 def test_an_override_keeps_a_decoupled_rate(runs, release):
-    assert runs.verdict("override") == EXACT
+    runs.check_verified("override")
     if at_least(release, "0.20.1"):
         assert runs.verdict("override-off") >= {"learning rate", "weights"}
+        runs.check_caught("override-off", "override-erases-group-rates")
 
 
 def test_offload_is_exact_with_the_import(tmp_path, release):
@@ -88,7 +95,7 @@ def test_offload_is_exact_with_the_import(tmp_path, release):
     runs.save("straight", FIXED, "--use-precision-aware-optimizer", *offload)
     runs.resume("fixed", "straight", FIXED)
     runs.resume("stock", "straight", STOCK)
-    assert runs.run().verdict("fixed") == EXACT
+    runs.run().check_verified("fixed")
     assert (runs.verdict("stock") == EXACT) == at_least(release, "0.21.0")
 
 

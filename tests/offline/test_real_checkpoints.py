@@ -1,16 +1,14 @@
 """The four commands, on what the installed Megatron has saved with the fixes and without."""
 
 import math
-import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from commands import differences, findings, refusal, report
 from states import common
-from support import at_least, command, probe
+from support import at_least, probe
 
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
@@ -23,16 +21,6 @@ EXPECTED_NOTES = (
     "only their low halves are stored",
     "dp_zero_gather_scatter does not show",
 )
-
-
-@pytest.fixture(scope="module")
-def kept(request, tmp_path_factory):
-    """The matrix has run the selftest already."""
-    if folder := os.environ.get("KEPT_BY_SELFTEST"):
-        return Path(folder)
-    folder, fused = tmp_path_factory.mktemp("kept"), request.getfixturevalue("transformer_engine")
-    assert command("selftest", "all", "--keep", folder, path=[fused]).returncode == 0
-    return folder
 
 
 @pytest.fixture(scope="module")

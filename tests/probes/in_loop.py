@@ -19,15 +19,17 @@ import torch.distributed as dist
 from digests import digest, fingerprint
 
 from megatron_ckpt_fix import status
+from megatron_ckpt_fix.parity.hooks import Tracing
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 
 
-def train(module, words, uneven, die_on):
+def train(module, words, uneven, die_on, trace):
     """Neither loop has a callback in every release, so this watches its `train_step`."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
     loop = importlib.import_module(module)
-    train_step, steps, losses, warnings = loop.train_step, [], [], []
+    train_step, steps, losses, records = loop.train_step, [], [], []
+    Tracing(trace)
 
     def draw():
         for _ in range(dist.get_rank()):  # As with sampling, or batches of unequal length.
@@ -38,9 +40,9 @@ def train(module, words, uneven, die_on):
     def watched(*args, **kwargs):
         given = inspect.signature(train_step).bind(*args, **kwargs).arguments
         model, optimizer = torch.nn.ModuleList(given["model"]), given["optimizer"]
+        result = train_step(*args, **kwargs)
         if uneven:
             draw()
-        result = train_step(*args, **kwargs)
         streams = random.getstate(), numpy.random.get_state()[1:3], torch.get_rng_state()
         device = torch.cuda.get_rng_state(), *get_cuda_rng_tracker().get_states().values()
         state = fingerprint(model, optimizer, list(result[0].values()))
@@ -51,14 +53,16 @@ def train(module, words, uneven, die_on):
 
     loop.train_step = watched
     handler = logging.Handler()
-    handler.emit = lambda record: warnings.append(record.getMessage())
+    handler.emit = records.append
     logging.getLogger("megatron_ckpt_fix").addHandler(handler)
     dist.destroy_process_group = lambda *args, **kwargs: None  # The launcher needs it to the end.
     if die_on:
         loop_mishaps.die_on_second_write(die_on)
     seen = {"not durable": loop_mishaps.watch_syncs()}
     on_cpu.run_script(words)
-    return seen | {"steps": steps, "losses": losses, "warnings": warnings, "status": status()}
+    for kind, level in (("warnings", logging.WARNING), ("notes", logging.INFO)):
+        seen[kind] = [record.getMessage() for record in records if record.levelno == level]
+    return seen | {"steps": steps, "losses": losses, "status": status()}
 
 
 if __name__ == "__main__":
@@ -73,7 +77,8 @@ if __name__ == "__main__":
         if "spoil" in run:
             loop_mishaps.spoil(*run["spoil"])
         words = [script, *run["options"]]
-        work = functools.partial(train, module, words, run["uneven"], run["die_on"])
+        trace = Path(folder, f"trace-{label}")
+        work = functools.partial(train, module, words, run["uneven"], run["die_on"], trace)
         try:
             results[label] = launcher.run(work, run["ranks"], run["disable"], label)
         except RankFailed as error:

@@ -1,0 +1,59 @@
+"""`ckpt_guard.json`, against a state that can be built again without Megatron."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import TESTS
+
+from megatron_ckpt_fix import CheckpointFixError
+from megatron_ckpt_fix.runtime import guard_record
+from megatron_ckpt_fix.runtime.guard_share import Share
+from megatron_ckpt_fix.runtime.guard_verdict import Intent, Verdict
+
+SAMPLE = TESTS / "samples" / "guard-v1"
+
+
+def share_of_a_toy(step=7.0):
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for param in model.parameters():
+        values = torch.arange(param.numel()).view_as(param) - 1.5
+        param.data.copy_(values)
+        moments = {"exp_avg": values / 4, "exp_avg_sq": values**2}
+        optimizer.state[param] = {"step": torch.tensor(step), **moments}
+    share = Share([model], {})
+    share.add_weights()
+    share.add_optimizer_state([optimizer])
+    return share.as_plain() | {"intent": Intent(True, True, True, False)._asdict()}
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_version_1_still_verifies(one_rank):
+    saved = guard_record.read(SAMPLE)
+    assert str(Verdict(saved, [share_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
+    assert "step is 8, was 7" in str(Verdict(saved, [share_of_a_toy(8.0)]))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda found: found | {"version": 2}, "from a newer"),
+        (lambda found: found | {"record": found["record"] | {"ranks": 2}}, "fails its CRC-32"),
+        (lambda found: [], "is damaged"),
+    ],
+)
+def test_a_bad_record_is_refused(change, reason, tmp_path):
+    file = shutil.copytree(SAMPLE, tmp_path / "copy") / "ckpt_guard.json"
+    file.write_text(json.dumps(change(json.loads(file.read_text()))))
+    with pytest.raises(CheckpointFixError, match=reason):
+        guard_record.read(file.parent)

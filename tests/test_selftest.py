@@ -1,0 +1,30 @@
+"""`selftest all`, on the installed Megatron."""
+
+import json
+
+import pytest
+from support import expected_outcome
+
+from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
+
+pytestmark = [pytest.mark.release, pytest.mark.parametrize("scenario", SCENARIOS)]
+
+
+@pytest.fixture(scope="module")
+def rows(kept):
+    return {row["name"]: row for row in json.loads((kept / "report.json").read_text())["scenarios"]}
+
+
+def test_exact_with_the_fixes_and_no_false_alarm(scenario, rows, release):
+    fixed = rows[scenario]["fixed"]
+    assert (fixed["outcome"], fixed["alarm"]) == (expected_outcome(scenario, release), False)
+    if fixed["outcome"] == "exact" and SCENARIOS[scenario].format != "legacy":
+        (line,) = fixed["guard"]
+        assert "resume verified: " in line or "weights-only load verified: " in line
+
+
+def test_stock_fails_all_but_the_control(scenario, rows, release):
+    if release != "0.16.1":
+        pytest.skip("other releases lack some faults, as the generated table records")
+    expected = ("exact",) if scenario == "control" else ("crash", "drift")
+    assert rows[scenario]["stock"]["outcome"] in expected
