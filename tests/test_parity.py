@@ -30,6 +30,17 @@ for words in sys.argv[1:]:
         os._exit(0)
     os.wait()
 """
+SCALED = """
+import torch
+model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+optimizers = [torch.optim.SGD([param]) for param in model.parameters()]
+for factor in (1, float("inf"), 1):
+    model.zero_grad()
+    scaler.scale(model(torch.ones(1)) * factor).backward()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    scaler.update()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +89,13 @@ def test_the_first_difference_and_its_cause(fault, order, traces):
     components = {each["component"] for each in first["mismatches"]}
     assert (first["step"], first["cause"], components) == FAULTS[fault]
     assert (found["status"], found["equal"]) == (1, False)
+
+
+def test_two_optimizers_make_one_step_and_a_skipped_update_counts(tmp_path):
+    done = command("run", "--trace", "trace", "--", sys.executable, "-c", SCALED, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    steps = parity(tmp_path / "trace", tmp_path / "trace")["steps"]
+    assert ["gradients" in step["equal"] for step in steps] == [True, False, True]
 
 
 def test_the_report_in_words(traces):

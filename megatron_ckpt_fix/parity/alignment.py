@@ -4,11 +4,12 @@ Megatron-LM's and Megatron-Bridge's loops tell their iteration. Elsewhere a run 
 a resumed one goes on from the step whose weights, checkpoint or data it has.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..runtime import components
-from .trace import INPUTS, STATE, UPDATE, Leg, Step
+from .trace import INPUTS, OUTPUTS, STATE, UPDATE, Leg, Step
 
 _WEIGHTS, _MASTERS = (STATE, components.WEIGHTS), (STATE, components.MASTERS)
 _Evidence = tuple[bool, bool, bool, bool, int]
@@ -20,7 +21,10 @@ class Placed(NamedTuple):
 
     @classmethod
     def at(cls, leg: Leg, first: int) -> "Placed":
-        return cls(leg, list(range(first, first + len(leg.steps))))
+        """An update with no forward pass before it is a further optimizer's, in the same step."""
+        begins = [(OUTPUTS, OUTPUTS) in step.stages for step in leg.steps]
+        advances = (begins_step or not any(begins) for begins_step in begins[1:])
+        return cls(leg, list(itertools.accumulate(advances, initial=first)))
 
 
 def align(first: list[Leg], second: list[Leg]) -> list[list[Placed | None]]:

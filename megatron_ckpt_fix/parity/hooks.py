@@ -56,6 +56,12 @@ class Tracing:
             if is_real and not self._has_megatron_optimizer:
                 self._plain_update.enter_context(self.recorder.update(optimizer))
 
+        def before_rescaling(*_: Any, **__: Any) -> None:
+            if self.recorder.has_seen_forward and not self._has_megatron_optimizer:
+                with self.recorder.update(None):  # The scaler has skipped it.
+                    pass
+
+        _before(torch.amp.GradScaler, "update", before_rescaling)
         torch.nn.modules.module.register_module_forward_pre_hook(before_call)
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(before_step)

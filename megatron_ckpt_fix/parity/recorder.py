@@ -105,7 +105,7 @@ class Recorder:
             return
         step, self._step, self._is_updating = self._step, _Step(), True
         try:
-            parts = live_state.parts_of(optimizer)
+            parts = [] if optimizer is None else live_state.parts_of(optimizer)
             _read_state(step, STATE, parts)
             for name, slot in _slots(step, parts):
                 step.add_tensor(GRADIENTS, GRADIENTS, name, _gradient(slot))

@@ -107,5 +107,5 @@ class Runs:
                 self.check_caught(label, RNG)
             else:
                 assert self.verdict(label) == EXACT
-        warnings = [w for w in self.warnings(f"{name}-saved-by-stock") if "is not exact" not in w]
+        warnings = [w for w in self.warnings(f"{name}-saved-by-stock") if "RNG differs" not in w]
         assert ["first data-parallel rank only" in each for each in warnings] == [True] * has_fault
