@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WITH_TE = PYTHONPATH=$$($(BIN)/python -m tools.releases)
 
-.PHONY: demo test lint matrix loops patches image-test sweep faults pretrained full-size benchmark
+.PHONY: demo test lint matrix loops old-torch patches image-test sweep faults pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -23,6 +23,9 @@ matrix: .venv/installed
 # The real training loops. RELEASES chooses here too.
 loops: .venv/installed
 	$(BIN)/nox --session loops -- $(RELEASES)
+
+old-torch: .venv/installed
+	$(BIN)/nox --reuse-venv=yes --session old_torch
 
 patches: .venv/installed
 	$(BIN)/python -m tools.patches
@@ -47,6 +50,7 @@ benchmark: .venv/installed
 	$(WITH_TE) $(BIN)/python benchmarks/load_memory.py
 	$(BIN)/python benchmarks/save_and_load.py
 	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/plain.py
 	$(BIN)/nox --session offline
 
 .venv/installed: pyproject.toml

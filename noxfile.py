@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import releases
 
 _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
+_CONDA_FORGE = ["--channel", "conda-forge"]
 
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_missing_interpreters = True
@@ -78,12 +79,21 @@ def loops(session: nox.Session) -> None:
             run.result()
 
 
+@nox.session(python="3.12", venv_backend="micromamba", venv_params=_CONDA_FORGE, default=False)
+def old_torch(session: nox.Session) -> None:
+    """`make old-torch`: tests/plain without Megatron, on a torch that has the stale state dict."""
+    session.conda_install(releases.OLD_TORCH, "numpy", channel="conda-forge")
+    session.install("pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", ".")
+    session.run("pytest", "-q", "-n2", "tests/plain")
+
+
 @nox.session(python=False, default=False)
 def pretrained(session: nox.Session) -> None:
-    """`make pretrained`: downloads a model, and resumes it in Megatron-Bridge."""
+    """`make pretrained`: downloads two models, and resumes them under FSDP2 and in Bridge."""
     for release, python, base in _environments(session, [releases.WITH_PRETRAINED]):
         env = _path(*base, *_loop_tests(python, release)["test_bridge.py"])
-        session.run(python, "-m", "pytest", "-qs", "tests/loops/test_pretrained.py", env=env)
+        for test in ("test_hugging_face.py", "test_pretrained.py"):
+            session.run(python, "-m", "pytest", "-qs", f"tests/loops/{test}", env=env)
 
 
 @nox.session(python=False, default=False)

@@ -33,6 +33,7 @@ _WATCH = Fix(
     ),
 )
 
+_OF_TORCH = [module for fix in FIXES for module in fix.modules if module.startswith("torch.")]
 _enabled: set[str] = set()
 _warned: set[tuple[str, State]] = set()
 
@@ -52,6 +53,10 @@ def revert() -> None:
 def status() -> dict[str, str]:
     """Each fix's name and state. Warns of problems, but does not raise even in strict mode."""
     return {name: outcome.state.value for name, outcome in _refresh(may_raise=False).items()}
+
+
+def is_enabled(name: str) -> bool:
+    return name in _enabled
 
 
 def apply_and_report() -> dict[str, Outcome]:
@@ -81,7 +86,7 @@ def _enable(names: set[str], may_raise: bool = True) -> None:
     if names:
         _enabled.update(names, [_WATCH.name])
         _hook.install()
-    if "megatron" in sys.modules:
+    if any(module in sys.modules for module in ("megatron", *_OF_TORCH)):
         _refresh(may_raise=may_raise)
 
 

@@ -36,12 +36,12 @@ class Diagnosis(NamedTuple):
     warnings: list[str]  # Faults without a fix, which only some jobs meet.
 
 
-def missing_requirements() -> list[str]:
+def missing_requirements(needs_megatron: bool = True) -> list[str]:
     """One line for each package that a Megatron job needs and Python cannot find."""
     missing = []
     if not importlib.util.find_spec("torch"):
         missing.append("torch is not installed: pip install torch")
-    if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")):
+    if needs_megatron and not all(map(importlib.util.find_spec, ("megatron", "megatron.core"))):
         missing.append(
             "megatron-core is not installed: pip install megatron-core, or put a Megatron-LM "
             "checkout on PYTHONPATH"

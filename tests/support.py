@@ -45,6 +45,7 @@ IN_LOOPS = {
     "legacy-ckpt-step-ignored": ("0.17.1", "0.21.0"),
     "override-erases-group-rates": ("0.20.1", "999"),
     "resiliency-worker-hangs": ("999", "999"),  # Its witness is in test_faults.py.
+    "fsdp2-stale-state-dict": ("999", "999"),  # torch's: see tests/plain.
     "train-state-read-unchecked": ("0.20.1", "999"),
     "tracker-written-in-place": ("0.17.1", "999"),
     "tracker-misread": ("0.17.1", "999"),

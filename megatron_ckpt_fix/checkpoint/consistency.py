@@ -32,7 +32,8 @@ def check_facts(checkpoint: Checkpoint, place: Place, facts: Facts, report: Repo
         )
     _check_files_of_the_loop(place, facts, report)
     _check_optimizer_is_whole(checkpoint, facts, report)
-    _check_steps(facts, report)
+    if checkpoint.format == "torch_dist":  # In torch, a parameter without a gradient falls behind.
+        _check_steps(facts, report)
 
 
 def _check_files_of_the_loop(place: Place, facts: Facts, report: Report) -> None:
@@ -59,7 +60,8 @@ def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Repo
     elif is_adam and any(facts.steps) and (missing := {"exp_avg", "exp_avg_sq"} - states):
         report.add("optimizer-state-missing", "Adam has made updates, but has no", missing)
     elif not (states or facts.groups):
-        report.notes.append("It holds no optimizer state, so a load needs --no-load-optim.")
+        option = "--no-load-optim" if checkpoint.format == "torch_dist" else "weights_only=True"
+        report.notes.append(f"It holds no optimizer state, so a load needs {option}.")
 
 
 def _check_steps(facts: Facts, report: Report) -> None:

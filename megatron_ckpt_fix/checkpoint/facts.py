@@ -13,7 +13,7 @@ from .reader import Checkpoint, with_numbers
 from .team import Team
 
 RUN_CONFIG = "run_config.yaml"
-_OPTIMIZER_PARTS = re.compile(r"\.(optimizer|grad_scaler)/")
+_OPTIMIZER_PARTS = re.compile(r"\.(optimizer|grad_scaler)/|^optimizer\.settings$")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
     groups = [group for leaves in optimizer for group in _groups(leaves)]
     steps = [group.get("step") for group in groups]
     steps += [v for leaves in optimizer for p, v in leaves.items() if p[-1:] == ("common_step",)]
+    if checkpoint.format != "torch_dist":  # Each parameter has its own.
+        steps += [v for leaves in others for p, v in leaves.items() if p[2:] == ("step",)]
     iterations = common.get(("iteration",)), train_state.get(("step",)), iteration_in(name)
     formats = (v for p, v in optimizer[0].items() if p[-1] == "param_state_sharding_type")
     return Facts(

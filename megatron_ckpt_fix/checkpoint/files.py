@@ -19,13 +19,14 @@ from ..runtime.layout import (
 )
 from ..runtime.stored import open_file
 from .locate import require_torch_dist
+from .plain import open_plain
 from .reader import Checkpoint
 from .team import Team
 
 
 def open_checkpoint(folder: Path, team: Team) -> Checkpoint:
     team.on_every_rank(lambda: require_torch_dist(folder))
-    return team.on_every_rank(lambda: Checkpoint(folder))
+    return team.on_every_rank(lambda: open_plain(folder) or Checkpoint(folder))
 
 
 def open_complete(folder: Path, team: Team) -> Checkpoint:

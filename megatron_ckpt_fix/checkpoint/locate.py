@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.journal import read_journal
 from ..runtime.layout import CONFIG, INDEX, MANIFEST, SIDECAR, TRACKER, is_local
+from ..runtime.plain_layout import read_manifest
 from ..runtime.trackers import parse_tracker
 from ..runtime.unfinished import was_begun
 from . import limits
@@ -71,6 +72,8 @@ def require_torch_dist(folder: Path) -> None:
         if not (folder / journal.staging / CONFIG).exists():
             raise Damaged(f"{folder / journal.staging} is missing, and held a part of the save")
         raise Interrupted(f"a save to {folder} was interrupted while its files were moved")
+    if read_manifest(folder):
+        return
     backend = "torch_dist"
     with contextlib.suppress(ValueError, TypeError, KeyError):  # The reader reports that.
         backend = json.loads((folder / CONFIG).read_bytes())["sharded_backend"]
@@ -114,4 +117,7 @@ def _without_config(folder: Path) -> CheckpointFixError:
 
 
 def _other_format(folder: Path, kind: str) -> CheckpointFixError:
-    return CheckpointFixError(f"{folder} is {kind}. Only Megatron's `torch_dist` format is read")
+    return CheckpointFixError(
+        f"{folder} is {kind}. Only Megatron's `torch_dist` format is read, and what "
+        "`megatron_ckpt_fix.pytorch` saves"
+    )

@@ -11,7 +11,7 @@ from ..runtime.layout import COMMON, COMMON_KEY
 from ..runtime.pickle_scan import names_in
 from ..runtime.stored import Stored, StoredFile, check_config
 from . import limits
-from .catalogue import Item, read_catalogue
+from .catalogue import Catalogue, Item, read_catalogue
 from .dtypes import DTYPES
 from .inert import unpickled
 from .leaves import Kind, Leaves, View, flatten
@@ -31,17 +31,19 @@ class Opened(NamedTuple):
 
 
 class Checkpoint:
+    format = "torch_dist"
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stored = Stored(folder)
         check_config(folder)
-        self.tensors, self.objects, self.index_names = read_catalogue(self.stored)
+        self._files: dict[str, StoredFile] = {}
+        self._process = os.getpid()
+        self.tensors, self.objects, self.index_names = self._catalogue()
         is_listed = COMMON_KEY in self.objects
         self.common = self.objects.pop(COMMON_KEY) if is_listed else self._whole_file(COMMON)
         has_train_state = (folder / TRAIN_STATE).exists()
         self.train_state = self._whole_file(TRAIN_STATE) if has_train_state else None
-        self._files: dict[str, StoredFile] = {}
-        self._process = os.getpid()
 
     @property
     def pickled_items(self) -> list[Item]:
@@ -84,6 +86,9 @@ class Checkpoint:
         if item.key != item.file and leaves[()] == Kind("list") and ("1",) not in leaves:
             leaves = {path[1:]: leaf for path, leaf in leaves.items() if path} or leaves
         return Contents(leaves, names)
+
+    def _catalogue(self) -> Catalogue:
+        return read_catalogue(self.stored)
 
     def _whole_file(self, name: str) -> Item:
         path = self.folder / name

@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime import sidecar
+from ..runtime import plain_layout, sidecar
 from ..runtime.durable import sync
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.journal import finish_interrupted_save
@@ -45,6 +45,8 @@ def repair(given: str, output: str, team: Team) -> Repair:
         return Repair(given, findings=report.findings)
     with contextlib.suppress(Damaged):  # The check of the copy reports that.
         require_torch_dist(place.folder)
+        if plain_layout.read_manifest(place.folder):
+            raise CheckpointFixError(f"{given} is not Megatron's, whose faults `repair` mends")
     target, result = _new_folder(output, place), Repair(str(place.folder))
     with tempfile.TemporaryDirectory(prefix=f"{TEMPORARY}repair-", dir=target.parent) as scratch:
         top = Path(scratch, "copy")

@@ -40,11 +40,11 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     return {
         "path": str(place.folder),
         "iteration": facts.iteration,
-        "format": "torch_dist",
+        "format": checkpoint.format,
         "sidecar": bool(checkpoint.stored.sidecar),
         "optimizer": optimizer,
         "layout": {axis: size for axis, size in layout.items() if is_number(size)},
-        "writing_ranks": len(writers),
+        "writing_ranks": len(writers) or 1,
         "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names.union(*classes)),
@@ -101,6 +101,9 @@ def _sizes(checkpoint: Checkpoint) -> dict[str, int]:
         other = "random state" if key.startswith("rng_state") else "other"
         components[key] = keys.component_of(key) if is_known else other
     sizes: Counter[str] = Counter()
+    whole = {item.file: item for item in checkpoint.pickled_items if not SHARD.match(item.file)}
     for item in checkpoint.items:
         sizes[components.get(item.key, "other")] += item.length
+        if (holder := whole.get(item.file, item)) != item:  # As optimizer.pt holds the moments.
+            sizes[components[holder.key]] -= item.length
     return dict(sizes.most_common())

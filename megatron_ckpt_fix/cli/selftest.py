@@ -14,7 +14,7 @@ from ..runtime import settings
 from ..runtime.errors import CheckpointFixError
 from ..selftest.request import STOCK, Result, Trial, Variant
 from ..selftest.runner import count_gpus, run_trials
-from ..selftest.scenarios import COMMON, SCENARIOS, STEPS
+from ..selftest.scenarios import COMMON, PYTORCH, SCENARIOS, STEPS, Scenario
 from ..selftest.sweep import sweep
 from ._output import add_json_flag, print_json, print_table
 
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scenarios",
         nargs="*",
         metavar="SCENARIO",
-        help=f"default: the common ones. Choose from all, {', '.join(SCENARIOS)}",
+        help="default: the common ones. Choose from all (of Megatron), pytorch (all without it), "
+        + ", ".join(SCENARIOS | PYTORCH),
     )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and checkpoints there")
     parser.add_argument(
@@ -39,17 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    known = SCENARIOS if options.sweep is None else {row.name: row for row in sweep(options.sweep)}
-    chosen = settings.choose(",".join(options.scenarios), known, "selftest") or (
-        COMMON if options.sweep is None else known
-    )
-    if missing := missing_requirements():
-        raise CheckpointFixError("; ".join(missing))
+    scenarios = _chosen(",".join(options.scenarios), options.sweep)
+    needs_megatron = any(scenario.adam != "torch" for scenario in scenarios)
+    if missing := missing_requirements(needs_megatron):
+        hint = ". `selftest pytorch` needs only torch" * needs_megatron
+        raise CheckpointFixError("; ".join(missing) + hint)
     disabled = os.environ.get(settings.DISABLE, "")
     variants = {"stock": STOCK, "fixed": Variant(disabled, disabled)}
     if options.sweep is not None:
         del variants["stock"]
-    trials = [Trial(scenario, variants) for name, scenario in known.items() if name in chosen]
+    trials = [Trial(scenario, variants) for scenario in scenarios]
 
     console = Console(stderr=True)
     with (
@@ -70,6 +70,18 @@ def run(options: argparse.Namespace) -> int:
     return 1 if alarm or outcomes & {"crash", "drift"} else 0 if "exact" in outcomes else 2
 
 
+def _chosen(text: str, seed: int | None) -> list[Scenario]:
+    if seed is not None:
+        rows = {row.name: row for row in sweep(seed)}
+        names = settings.choose(text, rows, "selftest") or set(rows)
+        return [row for name, row in rows.items() if name in names]
+    known, groups = SCENARIOS | PYTORCH, {"all": SCENARIOS, "pytorch": PYTORCH}
+    words = ["".join(word.split()).lower() for word in text.split(",")]
+    expanded = ",".join(name for word in words for name in groups.get(word, [word]))
+    names = settings.choose(expanded, [*known, "pytorch"], "selftest") or set(COMMON)
+    return [scenario for name, scenario in known.items() if name in names]
+
+
 def _as_json(result: Result) -> dict[str, object]:
     verdicts = {name: verdict.as_json() for name, verdict in result.verdicts.items()}
     return {"name": result.scenario.name, "device": result.device, "adam": result.adam, **verdicts}
@@ -80,7 +92,8 @@ def _print_report(results: list[Result]) -> None:
     print_table(("scenario", "device", *results[0].verdicts), rows)
     print()
     for kind, device, adam in dict.fromkeys((r.scenario.adam, r.device, r.adam) for r in results):
-        print(f"The {kind} Adam on the {device.upper()} is {adam}.")
+        if kind != "torch":
+            print(f"The {kind} Adam on the {device.upper()} is {adam}.")
     for result in results:
         fixed = result.verdicts["fixed"]
         for line in filter(None, [fixed.detail, *fixed.guard * fixed.alarm]):

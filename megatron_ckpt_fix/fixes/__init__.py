@@ -11,6 +11,7 @@ from . import (
     failed_writer_hangs,
     foreign_shard_unnoticed,
     fp32_shard_requires_grad,
+    fsdp2_stale_state_dict,
     fully_reshardable_shifted_state,
     guard,
     int16_remainders_become_fp32,
@@ -108,4 +109,5 @@ FIXES = (
     wrong_load_path_starts_fresh.FIX,
     guard.FIX,
     offload_tied_copy_replaced.FIX,
+    fsdp2_stale_state_dict.FIX,
 )

@@ -29,6 +29,7 @@ class Tracing:
             "megatron.core.optimizer.optimizer": self._watch_optimizers,
             "megatron.core.optimizer_param_scheduler": self._watch_scheduler,
             "megatron.core.dist_checkpointing.strategies.torch": self._watch_checkpoints,
+            "megatron_ckpt_fix.pytorch": self._watch_plain_checkpoints,
         }
         PostImportHook(set(self._watchers), self._watch).install()
         for module in self._watchers.keys() & sys.modules.keys():
@@ -89,6 +90,13 @@ class Tracing:
         for method in ("save", "async_save"):
             _before(module.TorchDistSaveShardedStrategy, method, functools.partial(note, "save"))
 
+    def _watch_plain_checkpoints(self, module: Any) -> None:
+        def note(event: str, path: AnyPath, *_: Any, **__: Any) -> None:
+            self.recorder.checkpoint(event, _published(path))
+
+        for function in ("save", "load"):
+            _before(module, function, functools.partial(note, function))
+
 
 def _published(folder: Any) -> str:
     if not is_local(folder):
@@ -97,11 +105,11 @@ def _published(folder: Any) -> str:
     return str(path.parent if path.name.startswith(STAGING) else path)
 
 
-def _before(owner: type, method: str, action: Callable[..., object]) -> None:
+def _before(owner: Any, method: str, action: Callable[..., object]) -> None:
     _wrap(owner, method, lambda *args, **kwargs: contextlib.nullcontext(action(*args, **kwargs)))
 
 
-def _wrap(owner: type, method: str, around: _Around) -> None:
+def _wrap(owner: Any, method: str, around: _Around) -> None:
     """The fixes find their functions through `functools.wraps`."""
     if original := vars(owner).get(method):
 

@@ -57,18 +57,21 @@ class GuardedSave:
         self._share = share.as_plain()
 
     def finish(self, witness: AnyPath = INDEX) -> None:
-        """A failure here only warns, even in strict mode, since the checkpoint itself is good."""
-        if self._share is None or not (shares := gathered(self._share)):
-            return
-        record, folder = guard_record.merge(shares), Path(self._folder)
-        failures = list(record["errors"])
-        if (record["tensors"] or failures) and (folder / witness).is_file():
-            try:
-                guard_record.write(folder, folder / witness, record)
-            except OSError as error:
-                failures.append(str(error))
-        if failures:
-            report.log_warning(f"a resume from this save cannot be verified: {failures[0]}")
+        if self._share is not None and (shares := gathered(self._share)):
+            folder = Path(self._folder)
+            store_record(folder, folder / witness, guard_record.merge(shares))
+
+
+def store_record(folder: Path, witness: Path, record: guard_record.Record) -> None:
+    """A failure here only warns, even in strict mode, since the checkpoint itself is good."""
+    failures = list(record["errors"])
+    if (record["tensors"] or failures) and witness.is_file():
+        try:
+            guard_record.write(folder, witness, record)
+        except OSError as error:
+            failures.append(str(error))
+    if failures:
+        report.log_warning(f"a resume from this save cannot be verified: {failures[0]}")
 
 
 class GuardedLoad:

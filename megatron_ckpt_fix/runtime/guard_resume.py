@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from . import components, guard_record, participants, report, settings
 from .errors import Damaged
@@ -22,7 +21,7 @@ from .layout import AnyPath, is_local
 from .live_state import slots_of, weights_of
 from .loop_progress import position
 from .random_streams import live_streams
-from .ranks import from_first_rank, gathered
+from .ranks import from_first_rank, gathered, rank
 
 _BOUNDS = ("max_lr", "min_lr")
 _waiting: "weakref.WeakSet[Resume]" = weakref.WeakSet()  # Their hooks keep them alive.
@@ -45,13 +44,7 @@ class Resume:
             if any(part in parts for part in earlier._parts):
                 earlier._hooks.close()
         self._has_begun = self._scheduler_loaded = self._overrides = False
-        self._saved: guard_record.Record | None = None
-        self._damage = ""
-        if dist.get_rank() == 0 and is_local(load.folder):  # Now, before a later save removes it.
-            try:
-                self._saved = guard_record.read(Path(load.folder))
-            except (Damaged, OSError) as error:
-                self._damage = str(error)
+        self._saved = read_record(load.folder)  # Now, before a later save removes it.
         with share.reading():
             self._names = {id(tensor): name for name, tensor in weights_of(models).items()}
             self._configured = self._bounds()
@@ -134,17 +127,31 @@ class Resume:
             else:
                 share.check_masters(self._parts)
         intent = load.has_optimizer, self._scheduler_loaded, load.has_streams, self._overrides
-        shares = gathered(share.as_plain() | {"intent": Intent(*intent)._asdict()})
-        if settings.strict():
-            from_first_rank(lambda: self._announce(shares))
-        elif shares:
-            self._announce(shares)
+        announce(share, Intent(*intent), *self._saved)
 
-    def _announce(self, shares: list[dict[str, Any]]) -> None:
-        verdict = Verdict(self._saved, shares)
-        if self._damage:
-            report.warn(f"resume not verified: {self._damage}")
+
+def read_record(folder: AnyPath) -> tuple[guard_record.Record | None, str]:
+    """On rank 0: the record, or what is wrong with it."""
+    try:
+        return guard_record.read(Path(folder)) if rank() == 0 and is_local(folder) else None, ""
+    except (Damaged, OSError) as error:
+        return None, str(error)
+
+
+def announce(share: Share, intent: Intent, saved: guard_record.Record | None, damage: str) -> None:
+    """Every rank must call it."""
+
+    def judge() -> None:
+        verdict = Verdict(saved, shares)
+        if damage:
+            report.warn(f"resume not verified: {damage}")
         if verdict.problems or verdict.errors:
             report.warn(str(verdict))
-        elif not self._damage:
+        elif not damage:
             report.log_note(str(verdict))
+
+    shares = gathered(share.as_plain() | {"intent": intent._asdict()})
+    if settings.strict():
+        from_first_rank(judge)
+    elif shares:
+        judge()

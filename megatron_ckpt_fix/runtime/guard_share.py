@@ -13,6 +13,7 @@ from . import components, live_state
 from .fingerprints import Box, Sums, is_readable
 from .live_state import Slot
 from .placement import Piece
+from .ranks import rank, size
 
 _COORDINATES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "context")
 
@@ -26,6 +27,7 @@ class Share:
         self._facts: dict[tuple[str, str], list[str]] = {}
         self._flaws: dict[str, list[str]] = {}
         self._unread: set[tuple[str, str]] = set()
+        self._left_out: dict[str, str] = {}
         self._errors: list[str] = []
         self._setup = {getattr(sys.modules.get("megatron.core"), "__version__", "")}
         self.random: dict[str, list[str]] = {}
@@ -45,11 +47,11 @@ class Share:
             is_weight = isinstance(tensor, torch.nn.Parameter)
             component = components.WEIGHTS if is_weight else components.BUFFERS
             pieces = self._pieces(name, tensor)
-            self._add(component, name in self._places, pieces, tensor, 0, dist.get_rank())
+            self._add(component, name in self._places, pieces, tensor, 0, rank())
 
     def add_optimizer_state(self, parts: list[Any]) -> None:
         for part, name, slot in self._slots(parts):
-            holder = dist.get_rank()
+            holder = rank()
             if live_state.is_spread(part):  # The group's ranks hold one copy between them.
                 holder = dist.get_global_rank(part.data_parallel_group, 0)
             for component, kind, tensor in slot.tensors():
@@ -71,6 +73,16 @@ class Share:
             self.add_fact(components.SETTINGS, slot.settings, self._label(name))
         if scheduler is not None:
             self.add_fact(components.SCHEDULER, live_state.plain(scheduler.state_dict()))
+
+    def add_tensor(
+        self, component: str, name: str, part: torch.Tensor | None, box: Box, is_placed: bool = True
+    ) -> None:
+        """For a caller that knows where this rank's part lies."""
+        if all(box.shape) or not all(box.whole):  # An empty shard may have another's offset.
+            self._add(component, is_placed, [Piece(name, 0, box)], part, 0, rank())
+
+    def leave_out(self, name: str, reason: str) -> None:
+        self._left_out[name] = reason
 
     def add_fact(self, component: str, values: dict[str, Any], name: str = "") -> None:
         if values:
@@ -122,6 +134,7 @@ class Share:
             "random": self.random,
             "flaws": self._flaws,
             "unread": self._unread,
+            "left out": self._left_out,
             "errors": self._errors,
         }
 
@@ -139,7 +152,7 @@ class Share:
         """A name that does not depend on the layout, or else one that is this rank's alone."""
         if name in self._places:
             return self._places[name][0].name
-        return f"{name} (rank {dist.get_rank()})" if dist.get_world_size() > 1 else name
+        return f"{name} (rank {rank()})" if size() > 1 else name
 
     def _add(
         self,

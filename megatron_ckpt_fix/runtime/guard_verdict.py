@@ -30,6 +30,7 @@ class Verdict:
         self._changed: list[str] = []
         self._saved, self._live = saved, merge(shares)
         self._intent = Intent(*(any(s["intent"][k] for s in shares) for k in Intent._fields))
+        self._unasked = shares[0]["left out"]
         flaws: dict[str, list[str]] = defaultdict(list)
         for share in shares:
             for flaw, names in share["flaws"].items():
@@ -66,8 +67,11 @@ class Verdict:
 
     def _compare_tensors(self, saved: dict[str, Any]) -> None:
         equal, reasons = 0, defaultdict(list)
+        for name, reason in sorted(self._unasked.items()):
+            reasons[reason].append(name)
+        has_optimizer = any(component in saved for component in part.OF_OPTIMIZER)
         for component, entries in self._live["tensors"].items():
-            if component in part.OF_OPTIMIZER and part.MASTERS not in saved:
+            if component in part.OF_OPTIMIZER and not has_optimizer:
                 continue
             differing: list[str] = []
             uneven: list[str] = []
@@ -90,7 +94,7 @@ class Verdict:
         self._left_out += [f"{_some(names)} ({reason})" for reason, names in reasons.items()]
         if not self._intent.optimizer:
             self._left_out.append("optimizer state (not loaded)")
-        elif part.MASTERS not in saved:
+        elif not has_optimizer:
             self._left_out.append("optimizer state (no fingerprints)")
 
     def _why_incomparable(self, before: list[str] | None, now: list[str]) -> str:

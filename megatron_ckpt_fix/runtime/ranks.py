@@ -14,18 +14,26 @@ from .layout import SHARD, AnyPath
 _Value = TypeVar("_Value")
 
 
+def rank() -> int:
+    """A process without a process group is a job of one rank."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size(group: Any = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
 def findings(finding: _Value, group: Any = None) -> list[_Value]:
     """Those of all ranks that have one. As a rule none has, and that takes one small collective."""
-    size = dist.get_world_size(group) if dist.is_initialized() else 1
-    values = [finding] * size
-    if size > 1 and any(counts(bool(finding), group=group)):
+    values = [finding] * size(group)
+    if any(counts(bool(finding), group=group)):
         dist.all_gather_object(values, finding, group)
     return [value for value in values if value]
 
 
 def counts(*flags: bool, group: Any = None) -> list[int]:
     """For each flag, the number of ranks on which it is set."""
-    if dist.get_world_size(group) == 1:
+    if size(group) == 1:
         return list(map(int, flags))
     device = dist.distributed_c10d._get_object_coll_device(group)
     totals = torch.tensor(flags, dtype=torch.int64, device=device)
@@ -35,8 +43,8 @@ def counts(*flags: bool, group: Any = None) -> list[int]:
 
 def gathered(value: _Value) -> list[_Value]:
     """Every rank's value on rank 0, and nothing on the others."""
-    values = [value] * dist.get_world_size() if dist.get_rank() == 0 else []
-    if dist.get_world_size() > 1:
+    values = [value] * size() if rank() == 0 else []
+    if size() > 1:
         dist.gather_object(value, values or None)
     return values
 
@@ -57,13 +65,13 @@ def from_first_rank(work: Callable[[], _Value]) -> _Value:
     """Rank 0 does the work. Every rank gets its result, or its error."""
     outcome: list[Any] = [(None, "rank 0 was interrupted")]
     try:
-        if dist.get_rank() == 0:
+        if rank() == 0:
             outcome[0] = work(), ""
     except Exception as error:
         outcome[0] = None, _as_text(error)
         raise
     finally:
-        if dist.get_world_size() > 1:
+        if size() > 1:
             dist.broadcast_object_list(outcome, src=0)
     result: _Value
     result, failure = outcome[0]
@@ -76,9 +84,9 @@ def own_files(folder: AnyPath) -> list[str]:
     """The shards that this rank wrote, and on rank 0 the other files. Only rank 0 lists them."""
     names = from_first_rank(lambda: sorted(os.listdir(folder)))
     writers = (int(shard[1]) if (shard := SHARD.search(name)) else 0 for name in names)
-    return [name for name, writer in zip(names, writers, strict=True) if writer == dist.get_rank()]
+    return [name for name, writer in zip(names, writers, strict=True) if writer == rank()]
 
 
 def _as_text(error: Exception) -> str:
     kind = "" if isinstance(error, CheckpointFixError) else f"{type(error).__name__}: "
-    return f"rank {dist.get_rank() if dist.is_initialized() else 0} failed: {kind}{error}"
+    return f"rank {rank()} failed: {kind}{error}"

@@ -15,13 +15,17 @@ def seal(checkpoint: AnyPath, backend: str) -> None:
     if not is_local(checkpoint) or backend != "torch_dist":
         return
     folder = Path(checkpoint)
-    names, entries = own_files(folder), {}
+    seal_files(folder, [n for n in own_files(folder) if n in (INDEX, COMMON) or SHARD.search(n)])
+
+
+def seal_files(folder: Path, names: list[str]) -> None:
+    """Takes those that this rank wrote."""
+    entries = {}
     with failing_together():
         for name in names:
-            if name in (INDEX, COMMON) or SHARD.search(name):
-                # An older save's broken leftover gets no entry, so no load will accept it.
-                with contextlib.suppress(Damaged):
-                    entries[name] = sidecar.describe(folder / name)
+            # An older save's broken leftover gets no entry, so no load will accept it.
+            with contextlib.suppress(Damaged):
+                entries[name] = sidecar.describe(folder / name)
     parts = gathered(entries)
     from_first_rank(lambda: _write(folder, parts))
 

@@ -15,6 +15,7 @@ from .archive import archives
 from .durable import replacing
 from .errors import Damaged
 from .layout import CONFIG, INDEX, SIDECAR
+from .plain_layout import WEIGHTS, safetensors_header
 
 _VERSION = 1
 Entry = dict[str, Any]
@@ -52,6 +53,10 @@ class Sidecar:
         if zlib.crc32(content) not in self.digests(name, len(content)):
             raise self.foreign(name)
 
+    def check_file(self, name: str) -> None:
+        if self.files.get(name) != describe(self._folder / name):
+            raise self.foreign(name)
+
     def foreign(self, name: str) -> Damaged:
         return Damaged(
             f"{self._folder / name} is damaged or from another save: it is not the file that "
@@ -81,6 +86,8 @@ def describe(path: Path) -> Entry:
     if path.name in (CONFIG, INDEX):
         return _entry(size, [zlib.crc32(path.read_bytes())])
     with open(path, "rb", buffering=0) as file:
+        if path.name == WEIGHTS:  # Its header holds each tensor's CRC.
+            return _entry(size, [zlib.crc32(safetensors_header(file))])
         return _entry(size, [archive.digest for archive in archives(file, size)])
 
 

@@ -24,8 +24,10 @@ _in_background: "weakref.WeakSet[StagedSave]" = weakref.WeakSet()
 class StagedSave:
     """Every rank makes one, writes to `folder`, and publishes."""
 
-    def __init__(self, checkpoint: Any, backend: str) -> None:
-        self.folder = checkpoint
+    def __init__(
+        self, checkpoint: Any, backend: str, has_index: bool = True, or_in_place: bool = True
+    ) -> None:
+        self.folder, self._has_index = checkpoint, has_index
         self._staging: Path | None = None
         self._number = next(_numbers)
         self._superseded = False
@@ -40,9 +42,12 @@ class StagedSave:
             self.folder = str(staging) if isinstance(checkpoint, str) else staging
         else:
             from_first_rank(staging.rmdir)
+            problem = f"not every rank sees the same folder {checkpoint}"
+            if not or_in_place:
+                raise CheckpointFixError(f"{problem}. Save to a shared file system")
             warn(
-                f"not every rank sees the same folder {checkpoint}, so it is written in place, and "
-                "a kill during the save would damage it. Save to a shared file system"
+                f"{problem}, so it is written in place, and a kill during the save would damage "
+                "it. Save to a shared file system"
             )
 
     def publish_after(self, request: Any) -> None:
@@ -60,7 +65,8 @@ class StagedSave:
     def _commit(self, staging: Path) -> None:
         _in_background.discard(self)
         if not self._superseded:
-            _require_complete(staging)
+            if self._has_index:
+                _require_complete(staging)
             journal.commit(staging)
             for other in _in_background:
                 if other._staging and other._staging.parent == staging.parent:

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -41,18 +42,22 @@ class _Refused(Exception):
 
 class _ArchiveUnpickler(_Unpickler):
     def __init__(
-        self, content: bytes, archive: Archive, to_cpu: bool, memory: Memory | None
+        self, content: bytes, archive: Archive, to_cpu: bool, memory: Memory | None, mapped: bool
     ) -> None:
         super().__init__(io.BytesIO(content))
         self._archive, self._to_cpu, self._memory = archive, to_cpu, memory
+        self._mapping = _map(archive.name) if mapped else None
         self._storages: dict[str, torch.TypedStorage] = {}
 
     def persistent_load(self, saved: Any) -> torch.TypedStorage:
         _, kind, key, location, _ = saved
         if key not in self._storages:
             size = self._archive.size_of(f"data/{key}")
-            data = (self._memory if self._memory and not self._storages else allocate)(size)
-            self._archive.read_into(f"data/{key}", data.numpy().data)
+            if self._mapping is not None:
+                data = self._mapping[self._archive.position_of(f"data/{key}") :][:size]
+            else:
+                data = (self._memory if self._memory and not self._storages else allocate)(size)
+                self._archive.read_into(f"data/{key}", data.numpy().data)
             storage: Any = data.untyped_storage()
             if storage.nbytes() != size:
                 storage = storage[data.storage_offset() : data.storage_offset() + size]
@@ -73,13 +78,15 @@ def load_pickle(content: bytes, where: object) -> Any:
     return _load(_Unpickler(io.BytesIO(content)), content, where)
 
 
-def load_archive(archive: Archive, to_cpu: bool = True, memory: Memory | None = None) -> Any:
-    """The first storage goes where `memory` says."""
+def load_archive(
+    archive: Archive, to_cpu: bool = True, memory: Memory | None = None, mapped: bool = False
+) -> Any:
+    """The first storage goes where `memory` says. Mapped storages are not read, so not checked."""
     order = archive.read("byteorder") if "byteorder" in archive.records else b"little"
     if order != sys.byteorder.encode():
         raise CheckpointFixError(f"{archive.name} is {order!r}-endian, and this machine is not")
     content = archive.read("data.pkl")
-    return _load(_ArchiveUnpickler(content, archive, to_cpu, memory), content, archive.name)
+    return _load(_ArchiveUnpickler(content, archive, to_cpu, memory, mapped), content, archive.name)
 
 
 def extra_states(state: object) -> list[Any]:
@@ -108,6 +115,10 @@ def _load(unpickler: _Unpickler, content: bytes, where: object) -> Any:
         raise refusal(where, others | set(refused.args)) from None
     except ImportError as error:
         raise CheckpointFixError(f"{where} needs a package that is missing: {error}") from error
+
+
+def _map(path: str) -> torch.Tensor:
+    return torch.from_file(path, False, os.path.getsize(path), dtype=torch.uint8, device="cpu")
 
 
 def _load_nested(payload: bytes) -> Any:

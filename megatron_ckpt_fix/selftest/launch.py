@@ -111,7 +111,9 @@ class Launcher:
         elif self.fork:
             fork_helper_processes()
         meeting = f"file://{folder / 'rendezvous'}"
-        dist.init_process_group("nccl", init_method=meeting, rank=rank, world_size=ranks)
+        # For Megatron, the CPU device turns the one into the other.
+        backend = "gloo" if self.adam == "torch" and not self.on_gpu else "nccl"
+        dist.init_process_group(backend, init_method=meeting, rank=rank, world_size=ranks)
 
 
 def fork_helper_processes() -> None:

@@ -14,6 +14,9 @@ def prepare(adam: Adam, on_gpu: bool) -> str:
     """Returns a description of the Adam in use."""
     importlib.import_module("psutil")  # Without it, the checkpoint writer of older releases hangs.
     torch.use_deterministic_algorithms(True)
+    if adam == "torch":
+        importlib.import_module(f"{__package__}.plain_job")
+        return "torch's AdamW"
     if on_gpu:
         torch.compiler.set_stance("force_eager")  # Autotuning may choose other kernels each run.
     else:

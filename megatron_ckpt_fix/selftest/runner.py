@@ -107,6 +107,6 @@ class _Worker:
         status = self._process.wait()
         lines = self._log.read_text(errors="replace").strip().splitlines()
         return (
-            f"the selftest cannot run Megatron here: {lines[-1] if lines else f'status {status}'}. "
+            f"the selftest cannot run its job here: {lines[-1] if lines else f'status {status}'}. "
             "Add --keep DIR for the full logs"
         )

@@ -5,7 +5,7 @@ from typing import Literal
 
 STEPS = 8
 
-Adam = Literal["native", "fused"]
+Adam = Literal["native", "fused", "torch"]  # The last is for a job without Megatron.
 
 FULLY = "fully_reshardable"
 GATHERED = "dp_zero_gather_scatter"
@@ -50,6 +50,7 @@ class Scenario:
     precision_aware: bool = False
     remainders: bool = True
     decoupled_lr: bool = False
+    wrapper: Literal["", "ddp", "fsdp2"] = ""  # Of a job without Megatron.
 
     # The saves.
     stops: tuple[int, ...] = (4,)  # The steps after which it is saved and resumed.
@@ -126,6 +127,22 @@ SCENARIOS = {
         Scenario("new-lr", "native", distributed=False, configured="new lr"),
         Scenario("other-decay", "native", distributed=False, configured="other decay"),
         Scenario("rollback", "native", distributed=False, before_load="train"),
+    )
+}
+
+# These need no Megatron. `selftest pytorch` runs them.
+PYTORCH = {
+    scenario.name: scenario
+    for scenario in (
+        Scenario("torch-plain", "torch", "sharded"),
+        Scenario("torch-ddp", "torch", "sharded", dp=2, wrapper="ddp"),
+        Scenario("torch-ddp-full-scaler", "torch", "full", dp=2, wrapper="ddp", precision="fp16"),
+        Scenario("torch-fsdp2", "torch", "sharded", dp=2, wrapper="fsdp2"),
+        Scenario("torch-fsdp2-full", "torch", "full", dp=2, wrapper="fsdp2"),
+        Scenario("torch-fsdp2-unused", "torch", "sharded", dp=2, wrapper="fsdp2", special="unused"),
+        Scenario("torch-fsdp2-step-zero", "torch", "sharded", dp=2, wrapper="fsdp2", stops=(0,)),
+        Scenario("torch-fsdp2-muon", "torch", "sharded", dp=2, wrapper="fsdp2", muon="whole"),
+        Scenario("torch-ddp-full-muon", "torch", "full", dp=2, wrapper="ddp", muon="whole"),
     )
 }
 

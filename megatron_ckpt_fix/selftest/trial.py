@@ -1,6 +1,7 @@
 """One scenario: 8 steps on stock, against the same steps with stops, under each variant."""
 
 import functools
+import importlib
 import itertools
 import logging
 import logging.handlers
@@ -69,9 +70,9 @@ def _train(
     scenario: Scenario, done: range, source: Path | None, target: Path | None, trace: Path
 ) -> list[tuple[bool, str]]:
     """`done` counts the steps before each one. Returns what the guard said."""
-    from . import saving  # These import Megatron, which a new process is only now ready for.
-    from .job import Job
-
+    # These may import Megatron, which a new process is only now ready for.
+    modules = ("plain_job", "plain_job") if scenario.adam == "torch" else ("job", "saving")
+    jobs, saving = (importlib.import_module(f"{__package__}.{name}") for name in modules)
     if scenario.asynchronous:
         saving.asynchronous_saving()  # Where it is missing, the reference fails too: untested.
     recorder = Tracing(trace).recorder
@@ -79,7 +80,7 @@ def _train(
     log = logging.handlers.BufferingHandler(capacity=1000)
     logger = logging.getLogger("megatron_ckpt_fix")
     logger.handlers += [log, logging.StreamHandler()]
-    job = Job(scenario, _SEED + 1 + done.start if source else _SEED, resuming=bool(source))
+    job = jobs.Job(scenario, _SEED + 1 + done.start if source else _SEED, resuming=bool(source))
     if source:
         if scenario.before_load:
             (job.update if scenario.before_load == "update" else job.train_step)(0)

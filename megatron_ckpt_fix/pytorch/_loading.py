@@ -1,0 +1,202 @@
+"""`load`: checks everything first, on all ranks, and only then changes the job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..runtime import plain_layout, ranks, report
+from ..runtime.errors import CheckpointFixError
+from ..runtime.layout import AnyPath
+from . import _optimizers, _rank_state
+from ._guarding import verify
+from ._job import Job, explained, together
+from ._matching import Match, Pairs
+from ._names import Prefixes, some
+from ._owners import Owned
+from ._shards import fill
+from ._sources import Source, open_source
+
+
+@dataclass(frozen=True)
+class Restored:
+    components: tuple[str, ...]  # Of "model", "optimizer", "scheduler", "scaler", "data", "rng".
+    extra: dict[str, Any]
+    config: Any  # As JSON gives it back, or None.
+
+
+def load(
+    path: AnyPath,
+    model: torch.nn.Module,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    data: Any = None,
+    weights_only: bool = False,
+    rng: bool = True,
+    keep: Prefixes = (),
+    grow: Prefixes = (),
+    helpers: Any = None,
+) -> Restored:
+    """Restores the given objects from `path`, or raises on every rank. Every rank calls it.
+
+    `extra` holds defaults for what the checkpoint lacks. The `keep` prefixes keep their current
+    values. Tensors under the `grow` prefixes may be larger than the saved ones.
+    """
+    doing = f"load {path}"
+    with together(doing):
+        job = Job(model, optimizer, scheduler, scaler, data, helpers)
+        if weights_only:
+            job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
+        source = open_source(path)
+    with explained(doing):
+        owned = Owned(model, job.helpers) if job.helpers else None
+        live = _owned_weights(job, owned) if owned else job.tensors
+        held = owned.state(job.optimizers[0], True) if owned and job.optimizers else {}
+    with together(doing):
+        match = Match(job, live, source, keep, grow)
+        plan = _Plan(job, source, match, weights_only, rng)
+        plan.add_optimizers(owned, held)
+        restored = Restored(plan.components, {**(extra or {}), **source.extra()}, source.config())
+
+    with together(f"{doing}, and the job is now partly loaded"):
+        source.fill(match.weights)
+        for name, buffer in plan.own.get("buffers", {}).items():
+            if name in job.buffers - match.kept:
+                fill(job.tensors[name], buffer)
+    with explained(doing):
+        if owned:
+            owned.set_weights(live)
+        if owned and job.optimizers:
+            owned.set_state(job.optimizers[0], plan.optimizers[0])
+    with together(f"{doing}, and the job is now partly loaded"):
+        job.commit(match.objects)
+        plan.restore_the_rest(has_optimizers=not owned)
+    if source.ranks:
+        verify(job, source.path, match.kept | match.grown, "rng" in plan.components)
+    else:
+        report.log_note(f"loaded {', '.join(plan.components)}, not verified: {path} is not ours")
+    return restored
+
+
+def _owned_weights(job: Job, owned: Owned) -> dict[str, torch.Tensor]:
+    """Copies, since the model itself may hold only placeholders."""
+    found = {name: each.clone() for name, each in owned.weights(on_every_rank=True).items()}
+    found |= {name: found[tie[0]] for tie in job.ties() if tie[0] in found for name in tie}
+    return {name: job.tensors[name] for name in job.buffers} | found
+
+
+class _Plan:
+    """All that a load will set beside the weights, read and checked."""
+
+    def __init__(
+        self, job: Job, source: Source, match: Match, weights_only: bool, rng: bool
+    ) -> None:
+        self._job, self._source, self._match = job, source, match
+        self.optimizers: list[Any] = []
+        same_ranks = source.ranks in (None, ranks.size())
+        self.own = source.rank_state(ranks.rank()) if same_ranks else {}
+        self._random = self.own.get("random") if rng and not weights_only else None
+        self._schedulers = self._saved_schedulers() if job.schedulers else []
+        self._scaler = None if job.scaler is None else self._saved_scaler()
+        if job.data is not None and not same_ranks:
+            raise CheckpointFixError(
+                f"{source.path} holds the data positions of {source.ranks} ranks, and the job has "
+                f"{ranks.size()}. Leave out `data`, and place the loader yourself, as from `extra`"
+            )
+        if job.data is not None:
+            self._required(self.own.get("data"), "data")
+        if job.optimizers and match.cast:
+            report.warn(f"the resume is not exact, since the dtype changes for {some(match.cast)}")
+        if job.optimizers and rng and not source.ranks:
+            self._warn_of_random_state()
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        job = self._job
+        present = {
+            "model": True,
+            "optimizer": job.optimizers,
+            "scheduler": job.schedulers,
+            "scaler": job.scaler is not None,
+            "data": job.data is not None,
+            "rng": self._random,
+        }
+        return tuple(name for name, is_present in present.items() if is_present)
+
+    def add_optimizers(self, owned: Owned | None, held: dict[str, Any]) -> None:
+        job, match = self._job, self._match
+        if not job.optimizers:
+            return
+        saved = self._source.optimizer()
+        if saved is None:
+            raise CheckpointFixError(
+                f"{self._source.path} holds no optimizer state. To start the optimizer afresh, "
+                "load with weights_only=True"
+            )
+        if not owned:
+            state = _optimizers.by_name(saved, job)
+            pairs: Pairs = match.allocate(state)
+            self.optimizers = _optimizers.packed_for(job, state, match.kept)
+            self._source.fill(pairs)
+            return
+        if match.grown:
+            raise CheckpointFixError("this optimizer's state cannot grow: use weights_only=True")
+        state = owned.fitted(saved, held, match.kept)
+        groups = job.optimizers[0].param_groups, state["param_groups"]
+        self.optimizers = [state | {"param_groups": [*map(_optimizers.with_live_flags, *groups)]}]
+
+    def restore_the_rest(self, has_optimizers: bool) -> None:
+        job = self._job
+        # Before the optimizer, whose rate a scheduler's load may set.
+        for scheduler, state in zip(job.schedulers, self._schedulers, strict=True):
+            scheduler.load_state_dict(state)
+        for each in zip(job.optimizers, self.optimizers, strict=True) if has_optimizers else ():
+            _optimizers.restore(*each)
+        if self._scaler:
+            job.scaler.load_state_dict(self._scaler)
+        if job.data is not None:
+            _rank_state.set_position(job.data, self.own["data"])
+        if self._random:  # Last, since all the others may draw.
+            _rank_state.set_random_state(self._random)
+
+    def _required(self, found: Any, argument: str) -> Any:
+        if found is None:
+            raise CheckpointFixError(
+                f"{self._source.path} holds no state for `{argument}`. To start that afresh, leave "
+                "it out of the call"
+            )
+        return found
+
+    def _saved_schedulers(self) -> list[Any]:
+        found = self._required(self._source.read(plain_layout.SCHEDULER), "scheduler")
+        states = found if isinstance(found, list) else [found]
+        live = [each.state_dict() for each in self._job.schedulers]
+        if [*map(_public_keys, states)] != [*map(_public_keys, live)]:
+            raise CheckpointFixError(
+                f"{self._source.path} holds the state of another kind or number of schedulers. To "
+                "start afresh, leave `scheduler` out of the call"
+            )
+        return states
+
+    def _saved_scaler(self) -> Any:
+        """One that is switched off has an empty state."""
+        found = self._source.read(plain_layout.SCALER)
+        return self._required(found or None, "scaler") if self._job.scaler.state_dict() else None
+
+    def _warn_of_random_state(self) -> None:
+        if self._random is None:
+            lack = "no random state"
+        elif ranks.size() > 1:
+            lack = "one rank's random state, which every rank gets"
+        else:
+            return
+        report.warn(f"{self._source.path} holds {lack}. To keep the job's own, pass rng=False")
+
+
+def _public_keys(state: dict[str, Any]) -> set[str]:
+    """The others come and go between releases of torch."""
+    return {key for key in state if not key.startswith("_") and key != "verbose"}

@@ -1,0 +1,228 @@
+"""`save`: gathers the state, writes it into a staging folder, and commits that."""
+
+import os
+import shutil
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from ..runtime import plain_layout, ranks
+from ..runtime.durable import sync
+from ..runtime.errors import CheckpointFixError
+from ..runtime.journal import finish_interrupted_save
+from ..runtime.layout import COMMON, CONFIG, INDEX, AnyPath, is_local
+from ..runtime.plain_layout import FULL, SHARDED, Manifest, read_manifest
+from ..runtime.sealing import seal_files
+from ..runtime.staged_save import StagedSave
+from ..runtime.unknown_names import warn_of_untrusted_in_file
+from . import _optimizers, _rank_state
+from ._companions import Files, companions
+from ._guarding import record_fingerprints
+from ._job import Job, explained, together
+from ._names import Prefixes, some, under
+from ._owners import Owned
+from ._shards import whole
+from ._weights_file import write_weights
+
+_OF_OTHERS = (CONFIG, INDEX, plain_layout.WEIGHTS, plain_layout.OPTIMIZER[FULL])
+
+
+def save(
+    path: AnyPath,
+    model: torch.nn.Module,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    data: Any = None,
+    layout: str | None = None,
+    frozen: Prefixes = (),
+    config: Any = None,
+    files: Files = (),
+    helpers: Any = None,
+) -> None:
+    """Saves a job into the folder `path`. Every rank calls it, between two steps.
+
+    `optimizer` and `scheduler` may be lists. `data` is anything with a `state_dict`, for each rank.
+    `layout` is "sharded", the default, or "full". The `frozen` prefixes are left out. `config` is
+    stored as JSON, and `files` are copied: of a folder, its tokenizer's.
+    """
+    doing = f"save to {path}"
+    with together(doing):
+        job = Job(model, optimizer, scheduler, scaler, data, helpers)
+        folder, layout = _local_folder(path), _chosen_layout(layout, job)
+        left_out = _frozen_names(job, frozen)
+        weights = {name: tensor for name, tensor in job.tensors.items() if name not in left_out}
+        state = _optimizers.export(job) if job.optimizers and not job.helpers else None
+        own = {} if data is None else {"data": data.state_dict()}
+        own["random"] = _rank_state.random_state()  # Only now: a loader may just have drawn.
+        shared = _shared_files(job, left_out, extra)
+        along = companions(model, layout == FULL, config, files) if ranks.rank() == 0 else {}
+        warn_of_untrusted_in_file([own, shared, state and _without_large(state)])
+    _require_alike(folder, layout, weights, state)
+    own["buffers"] = _rank_state.own_buffers(job, job.buffers - left_out)
+
+    with explained(doing):
+        older = ranks.from_first_rank(lambda: _prepare(folder))
+        staged = StagedSave(folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False)
+        target = Path(staged.folder)
+        if layout == SHARDED:
+            state = _write_shards(target, job, weights, state)
+        else:
+            weights, state = _gathered(job, weights, state)
+    with together(doing):
+        torch.save(own, target / plain_layout.rank_file(ranks.rank()))
+        sync(target / plain_layout.rank_file(ranks.rank()))
+        if ranks.rank() == 0:
+            shared |= {} if state is None else {plain_layout.OPTIMIZER[layout]: state}
+            _write_shared(target, layout, weights, shared, along)
+    with explained(doing):
+        shard = f"__{ranks.rank()}_0.distcp"
+        first = [*shared, INDEX, plain_layout.WEIGHTS] * (ranks.rank() == 0)
+        mine = [plain_layout.rank_file(ranks.rank()), shard, *first]
+        seal_files(target, [name for name in mine if (target / name).exists()])
+        record_fingerprints(job, target)
+        staged.publish()
+        ranks.from_first_rank(lambda: _remove_leftovers(folder, older))
+
+
+def _local_folder(path: AnyPath) -> Path:
+    if not is_local(path):
+        raise CheckpointFixError(f"{str(path)!r} is not a path on a file system")
+    return Path(path).expanduser()
+
+
+def _chosen_layout(layout: str | None, job: Job) -> str:
+    if layout not in (None, SHARDED, FULL):
+        raise CheckpointFixError(f"layout={layout!r}: choose {SHARDED!r} or {FULL!r}")
+    if job.helpers and layout == SHARDED:
+        raise CheckpointFixError("this optimizer's helpers give whole tensors: use layout='full'")
+    return layout or (FULL if job.helpers else SHARDED)
+
+
+def _frozen_names(job: Job, frozen: Prefixes) -> set[str]:
+    names = under(frozen, [*job.tensors, *job.objects], "frozen")
+    if trained := [n for n in names if n in job.tensors and job.tensors[n].requires_grad]:
+        raise CheckpointFixError(f"frozen: {some(trained)} would be lost, but require gradients")
+    return names
+
+
+def _shared_files(job: Job, left_out: set[str], extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(extra, Mapping | None):
+        raise CheckpointFixError(f"extra: give a dict, not a {type(extra).__name__}")
+    files: dict[str, Any] = {
+        COMMON: {
+            "extra": dict(extra or {}),
+            "model": {name: value for name, value in job.objects.items() if name not in left_out},
+            "frozen": sorted(left_out),
+            "ties": job.ties(),
+        }
+    }
+    if job.schedulers:
+        files[plain_layout.SCHEDULER] = job.scheduler_state()
+    if job.scaler is not None:
+        files[plain_layout.SCALER] = job.scaler.state_dict()
+    return files
+
+
+def _require_alike(folder: Path, layout: str, weights: dict[str, Any], state: Any) -> None:
+    """Else a collective would hang, or one rank's state be dropped."""
+    entries = state and {name: sorted(each) for name, each in state["state"].items()}
+    outline = zlib.crc32(repr([folder.name, layout, list(weights), entries]).encode())
+    if ranks.findings(outline != ranks.from_first_rank(lambda: outline)):
+        raise CheckpointFixError(
+            "the ranks differ in the path, the layout, the model's names or the parameters that "
+            "have optimizer state. Pipeline stages and ZeroRedundancyOptimizer are not supported"
+        )
+
+
+def _prepare(folder: Path) -> list[str]:
+    """Gives the files of the checkpoint that is there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    finish_interrupted_save(folder)
+    if older := read_manifest(folder):
+        return older.files
+    if found := [name for name in _OF_OTHERS if (folder / name).exists()]:
+        raise CheckpointFixError(
+            f"{folder} holds another program's {found[0]}, and a mix of the two could be loaded. "
+            "Choose a new folder"
+        )
+    return []
+
+
+def _without_large(state: dict[str, Any]) -> dict[str, Any]:
+    """None marks the place of each tensor that the shards hold."""
+    entries = {name: dict(each) for name, each in state["state"].items()}
+    for name, kind, _ in _optimizers.large_tensors(state):
+        entries[name][kind] = None
+    return state | {"state": entries}
+
+
+def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], state: Any) -> Any:
+    """Gives what is left of the optimizer's state."""
+    items = {
+        plain_layout.weight_key(name): tensor.detach()
+        for name, tensor in weights.items()
+        if ranks.rank() == 0 or name not in job.buffers or isinstance(tensor, DTensor)
+    }
+    for name, kind, tensor in _optimizers.large_tensors(state) if state else ():
+        items[plain_layout.state_key(name, kind)] = tensor
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        dcp.save(  # type: ignore[attr-defined]
+            items,
+            storage_writer=dcp.FileSystemWriter(folder, sync_files=False),  # The commit syncs.
+            planner=dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        )
+    return state and _without_large(state)
+
+
+def _gathered(job: Job, weights: dict[str, torch.Tensor], state: Any) -> tuple[Any, Any]:
+    """On rank 0's host. The others hold one whole tensor at a time."""
+
+    def on_first(tensor: torch.Tensor) -> Any:
+        full = whole(tensor)
+        return full.cpu() if ranks.rank() == 0 else None
+
+    if job.helpers:
+        owned = Owned(job.model, job.helpers)
+        found = owned.weights(on_every_rank=False)
+        # They give only parameters, and each under one of its names.
+        found |= {n: found[tie[0]] for tie in job.ties() for n in tie if tie[0] in found}
+        weights = {n: on_first(t) if n in job.buffers else found.get(n) for n, t in weights.items()}  # type: ignore[misc]
+        return weights, owned.state(job.optimizers[0], False) if job.optimizers else None
+    for name, kind, tensor in list(_optimizers.large_tensors(state)) if state else ():
+        state["state"][name][kind] = on_first(tensor)
+    return {name: on_first(tensor) for name, tensor in weights.items()}, state
+
+
+def _write_shared(
+    folder: Path, layout: str, weights: Any, shared: dict[str, Any], along: dict[str, Path | str]
+) -> None:
+    names = [*shared, *along, *map(plain_layout.rank_file, range(ranks.size()))]
+    if layout == FULL:
+        write_weights(folder / plain_layout.WEIGHTS, weights)
+    for name, content in shared.items():
+        torch.save(content, folder / name)
+    for name, source in along.items():
+        if isinstance(source, Path):
+            shutil.copyfile(source, folder / name)
+        else:
+            (folder / name).write_text(source)
+    names.append(plain_layout.WEIGHTS if layout == FULL else INDEX)
+    (folder / CONFIG).write_text(Manifest(layout, ranks.size(), sorted(names)).as_text())
+
+
+def _remove_leftovers(folder: Path, older: list[str]) -> None:
+    """A load would ignore them, but another program might not."""
+    current = read_manifest(folder)
+    for name in set(older).difference(current.files if current else older):
+        if os.path.lexists(folder / name):
+            (folder / name).unlink()

@@ -1,0 +1,234 @@
+"""What a path holds: a checkpoint of ours, another program's folder, or one file of weights."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from ..runtime import plain_layout, ranks
+from ..runtime.archive import Archive
+from ..runtime.checked_load import CheckedReader
+from ..runtime.errors import CheckpointFixError, Damaged
+from ..runtime.index import check_files
+from ..runtime.journal import finish_interrupted_save
+from ..runtime.layout import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
+from ..runtime.pickle_scan import OLD_FORMAT
+from ..runtime.plain_layout import FULL, SHARDED, WEIGHTS, read_manifest
+from ..runtime.report import warn
+from ..runtime.single_files import read_torch_file
+from ..runtime.stored import Stored, check_config, open_file
+from ..runtime.unpickling import load_archive
+from ._shards import box_of, fill, window
+from ._weights_file import read_weights
+
+_COUNTERS = "global_step", "current_epoch", "seed", "world_size"
+_NESTINGS = "model_state_dict", "state_dict", "model"  # Where a .pth file may have its weights.
+
+
+class InShards(NamedTuple):
+    """Stands for a tensor that has not been read."""
+
+    key: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+Saved = torch.Tensor | InShards
+
+
+class Source:
+    """Another program's folder, in the full layout."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        self.ranks: int | None = None  # Known only if each has a state of its own.
+        self.common: dict[str, Any] = {}
+
+    def weights(self) -> dict[str, Any]:
+        return read_weights(self.path / WEIGHTS)
+
+    def optimizer(self) -> Any:
+        found = self.read(plain_layout.OPTIMIZER[FULL], mapped=True)
+        if found is None and any(self.path.glob("optimizer_rank*.pt")):
+            raise CheckpointFixError(
+                f"{self.path} has FSDP1's optimizer_rank*.pt, whose flat parameters cannot be "
+                "resharded. Its weights load with weights_only=True"
+            )
+        return found
+
+    def rank_state(self, rank: int) -> dict[str, Any]:
+        found = self.read("rng_state.pt")
+        return {} if found is None else {"random": found}
+
+    def extra(self) -> dict[str, Any]:
+        files = {name: self.read(f"{name}.pth") for name in _COUNTERS}
+        return {name: found[name] for name, found in files.items() if found is not None}
+
+    def config(self) -> Any:
+        return None
+
+    def read(self, name: str, mapped: bool = False) -> Any:
+        """None if there is no such file."""
+        return _read_torch(self.path / name, mapped) if (self.path / name).exists() else None
+
+    def fill(self, pairs: list[tuple[torch.Tensor, Any]]) -> None:
+        """Copies, so that no live tensor shares memory with a file or with another."""
+        for target, saved in pairs:
+            fill(target, saved)
+
+
+class _OneFile(Source):
+    def weights(self) -> dict[str, Any]:
+        if self.path.suffix == ".safetensors":
+            return read_weights(self.path)
+        found = _read_torch(self.path, mapped=True)
+        if isinstance(found, dict):
+            found = next((found[k] for k in _NESTINGS if isinstance(found.get(k), dict)), found)
+        if not isinstance(found, dict):
+            raise CheckpointFixError(f"{self.path} holds no state dict")
+        return found
+
+    def read(self, name: str, mapped: bool = False) -> Any:
+        return None
+
+
+class _Ours(Source):
+    def __init__(self, folder: Path, manifest: plain_layout.Manifest) -> None:
+        super().__init__(folder)
+        check_config(folder)
+        self._manifest, self._stored, self.ranks = manifest, Stored(folder), manifest.ranks
+        if self._stored.lacks_sidecar:
+            warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
+        self.common = self.read(COMMON)
+
+    def weights(self) -> dict[str, Any]:
+        if self._manifest.layout == SHARDED:
+            start = plain_layout.weight_key("")
+            found = {k[len(start) :]: v for k, v in self._shards.items() if k.startswith(start)}
+            return found | dict(self.common["model"])
+        open_file(self.path / WEIGHTS).close()
+        if self._stored.sidecar:
+            self._stored.sidecar.check_file(WEIGHTS)
+        return super().weights() | dict(self.common["model"])
+
+    def optimizer(self) -> Any:
+        found = self.read(plain_layout.OPTIMIZER[self._manifest.layout], mapped=True)
+        for name, entries in found["state"].items() if found and self._shards else ():
+            for kind, value in entries.items():
+                entries[kind] = self._shards.get(plain_layout.state_key(name, kind), value)
+        return found
+
+    def rank_state(self, rank: int) -> dict[str, Any]:
+        return dict(self.read(plain_layout.rank_file(rank)))
+
+    def extra(self) -> dict[str, Any]:
+        return dict(self.common["extra"])
+
+    def config(self) -> Any:
+        if plain_layout.RUN_CONFIG not in self._manifest.files:
+            return None
+        with open_file(self.path / plain_layout.RUN_CONFIG) as file:
+            return json.load(file)
+
+    def read(self, name: str, mapped: bool = False) -> Any:
+        if name not in self._manifest.files:
+            return None
+        file = self._stored.open(name)
+        with file.raw:
+            return _load(file.archive(0, file.size), mapped)
+
+    def fill(self, pairs: list[tuple[torch.Tensor, Any]]) -> None:
+        if self._manifest.layout == FULL:
+            return super().fill(pairs)
+        index, items = self._reader.read_metadata().state_dict_metadata, []
+        for number, (target, saved) in enumerate(pairs):
+            _, offsets, sizes = box_of(target)
+            chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+            for item in create_read_items_for_chunk_list(saved.key, index[saved.key], [chunk]):
+                if all(item.lengths):
+                    items.append(_Request(number, **vars(item)))
+        self._reader.read_data(LoadPlan(items), _Targets(pairs))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _reader(self) -> CheckedReader:
+        return CheckedReader(self.path)
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, InShards]:
+        if self._manifest.layout == FULL:
+            return {}
+        index = self._reader.read_metadata()
+        if ranks.rank() == 0:
+            check_files(index, self.path)
+        entries = index.state_dict_metadata.items()
+        return {key: InShards(key, entry.size, entry.properties.dtype) for key, entry in entries}
+
+
+class _Request:
+    """One of torch's read items, and the number of the tensor that it is for."""
+
+    def __init__(self, number: int, **item: Any) -> None:
+        vars(self).update(item, number=number)
+
+
+class _Targets(NamedTuple):
+    """As much of a load planner as the reader needs. torch's cannot fill a larger tensor."""
+
+    pairs: list[tuple[torch.Tensor, Any]]
+
+    def resolve_tensor(self, request: Any) -> torch.Tensor:
+        return window(self.pairs[request.number][0], request.dest_offsets, request.lengths)
+
+    def commit_tensor(self, request: Any, tensor: torch.Tensor) -> None:
+        pass
+
+
+def open_source(given: AnyPath) -> Source:
+    if not is_local(given):
+        raise CheckpointFixError(f"{str(given)!r} is not a path on a file system")
+    path = Path(os.path.realpath(os.path.expanduser(given)))
+    if path.is_file():
+        return _OneFile(path)
+    if not path.is_dir():
+        raise CheckpointFixError(f"{given} does not exist")
+    finish_interrupted_save(path)
+    if manifest := read_manifest(path):
+        return _Ours(path, manifest)
+    if (path / SIDECAR).exists() and (path / plain_layout.rank_file(0)).exists():
+        raise Damaged(f"{path / CONFIG} is damaged or missing")
+    if (path / WEIGHTS).exists():
+        return Source(path)
+    raise CheckpointFixError(f"{path} {_why_unreadable(path)}")
+
+
+def _why_unreadable(folder: Path) -> str:
+    if any(folder.glob("model_rank*.pt")):
+        return (
+            "has FSDP1's model_rank*.pt, which only a job of the same layout under FSDP1 can read. "
+            f"Have such a job write one {WEIGHTS}"
+        )
+    if any(folder.glob(f"{STAGING}*")):
+        return "is an unfinished save"
+    if (folder / INDEX).exists():
+        return "was saved by Megatron or by torch.distributed.checkpoint itself: load it with that"
+    return f"is not a checkpoint: it has neither {CONFIG} nor {WEIGHTS}"
+
+
+def _read_torch(path: Path, mapped: bool) -> Any:
+    with open_file(path) as file:
+        if file.read(len(OLD_FORMAT)) == OLD_FORMAT:
+            return read_torch_file(path)
+        return _load(Archive(file, os.fstat(file.fileno()).st_size), mapped)
+
+
+def _load(archive: Archive, mapped: bool) -> Any:
+    """If it is mapped, a rank reads only what it copies, and its share of the checking."""
+    if mapped:
+        archive.verify(list(archive.records)[ranks.rank() :: ranks.size()])
+    return load_archive(archive, mapped=mapped)

@@ -1,0 +1,48 @@
+"""`model.safetensors`. The format has no checksums, so ours go into its header."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ..runtime import ranks
+from ..runtime.errors import Damaged
+from ..runtime.plain_layout import CHECKSUMS
+from ._shards import as_bytes
+
+
+def write_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
+    """A tied weight is stored under each of its names, as a copy: safetensors refuses sharing."""
+    separate, storages = {}, set()
+    for name, tensor in weights.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    checksums = json.dumps({name: _checksum(tensor) for name, tensor in separate.items()})
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(separate, path, {"format": "pt", CHECKSUMS: checksums})
+    os.chmod(path, mode)  # Some releases leave it readable by its owner alone.
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Mapped from the file. The ranks share the work of checking it."""
+    try:
+        with safe_open(path, "pt") as file:
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            checksums = json.loads((file.metadata() or {}).get(CHECKSUMS, "{}"))
+    except (SafetensorError, ValueError) as error:
+        raise Damaged(f"{path} is damaged ({error})") from None
+    for name in sorted(checksums.keys() & weights.keys())[ranks.rank() :: ranks.size()]:
+        if _checksum(weights[name]) != checksums[name]:
+            raise Damaged(f"{path} is damaged: {name!r} fails its CRC-32")
+    return weights
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(as_bytes(tensor).numpy().data)
