@@ -29,6 +29,7 @@ ALTERED = {
     "torch": "RNG differs (torch on rank 1)",
     "device": "RNG differs (device on rank 1)",
     "tracker": "RNG differs (model-parallel-rng on rank 1)",
+    "lost setting": "group settings: wd_mult is ",
     "shared step": "several parameters share one step tensor (",
     "replaced parameter": "the optimizer updates tensors that the model no longer holds (embedding",
 }
@@ -112,6 +113,12 @@ def test_damage_that_gets_through_with_its_fix_off(damage, fix, said):
 
 def test_a_load_on_one_rank_does_not_wait_for_the_others(said):
     assert "load not verified: without validate_access_integrity" in said["alone"]
+    assert "an earlier load is not verified" in said["alone"] and "WARNING" not in said["alone"]
+
+
+def test_buffers_are_not_judged_once_the_model_has_run_unseen(said):
+    assert said["uncalled"].startswith("INFO")
+    assert "final_layernorm.mean (the model ran without being called)" in said["uncalled"]
 
 
 def test_no_frame_of_ours_runs_after_the_first_step(said):

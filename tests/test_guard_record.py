@@ -16,13 +16,13 @@ from megatron_ckpt_fix.runtime.guard_verdict import Intent, Verdict
 SAMPLE = TESTS / "samples" / "guard-v1"
 
 
-def share_of_a_toy(step=7.0):
+def share_of_a_toy(step=7.0, dtype=torch.float32, **more):
     model = torch.nn.Linear(3, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     for param in model.parameters():
         values = torch.arange(param.numel()).view_as(param) - 1.5
         param.data.copy_(values)
-        moments = {"exp_avg": values / 4, "exp_avg_sq": values**2}
+        moments = {"exp_avg": (values / 4).to(dtype), "exp_avg_sq": values**2, **more}
         optimizer.state[param] = {"step": torch.tensor(step), **moments}
     share = Share([model], {})
     share.add_weights()
@@ -42,6 +42,21 @@ def test_version_1_still_verifies(one_rank):
     saved = guard_record.read(SAMPLE)
     assert str(Verdict(saved, [share_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
     assert "step is 8, was 7" in str(Verdict(saved, [share_of_a_toy(8.0)]))
+
+
+def test_state_that_is_gone_or_rounded(one_rank):
+    saved = guard_record.merge([share_of_a_toy(largest=torch.ones(9))])
+    assert "state is missing (bias largest, weight largest)" in str(
+        Verdict(saved, [share_of_a_toy()])
+    )
+    rounded = Verdict(guard_record.read(SAMPLE), [share_of_a_toy(dtype=torch.bfloat16)])
+    assert rounded.problems == ["first moments lost their float32 bits (weight, bias)"]
+
+
+def test_a_rank_whose_random_state_was_not_saved_is_not_claimed(one_rank):
+    shares = [share_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
+    verdict = Verdict(guard_record.merge(shares), [shares[0]] * 2)
+    assert "RNG of torch on some ranks (not saved)" in str(verdict)
 
 
 @pytest.mark.parametrize(

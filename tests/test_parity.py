@@ -13,6 +13,7 @@ LOOP = TESTS / "probes" / "plain_loop.py"
 FAULTS = {
     "resume step-reset": (4, "lost-state", {"steps"}),
     "resume no-rng": (4, "lost-state", {"RNG"}),
+    "resume no-weights": (4, "lost-state", {"weights", "master weights"}),
     "resume data": (5, "data", {"inputs"}),
     "resume meddling": (5, "changed-state", {"weights", "master weights"}),
     "resume noise": (5, "gradients", {"gradients"}),
@@ -48,7 +49,7 @@ def traces(tmp_path_factory):
     folder = tmp_path_factory.mktemp("traces")
     done = command("run", "--trace", "straight", "--", sys.executable, LOOP, "saved.pt", cwd=folder)
     assert done.returncode == 0, done.stderr
-    runs = *FAULTS, "resume", "resume kill", "short"
+    runs = *FAULTS, "resume", "resume kill", "short", "method", "resume method"
     done = python("-c", FORKING, *runs, path=[LOOP.parent], cwd=folder)
     assert "Traceback" not in done.stderr, done.stderr
     return folder
@@ -94,7 +95,7 @@ def test_the_first_difference_and_its_cause(fault, order, traces):
 def test_two_optimizers_make_one_step_and_a_skipped_update_counts(tmp_path):
     done = command("run", "--trace", "trace", "--", sys.executable, "-c", SCALED, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    steps = parity(tmp_path / "trace", tmp_path / "trace")["steps"]
+    steps = parity(tmp_path / "trace", shutil.copytree(tmp_path / "trace", tmp_path / "b"))["steps"]
     assert ["gradients" in step["equal"] for step in steps] == [True, False, True]
 
 
@@ -111,6 +112,18 @@ def test_the_report_in_words(traces):
 def test_two_runs_from_scratch_are_no_proof_of_a_resume(traces):
     done = command("parity", traces / "straight", traces / "short")
     assert done.returncode == 0 and "says nothing about a resume" in done.stdout
+
+
+def test_nor_are_two_resumed_runs_or_one_folder(traces):
+    found = parity(traces / "resume", traces / "resume kill")
+    assert (found["equal"], found["tests_a_resume"]) == (True, False)
+    assert parity(traces / "straight", traces / "resume")["tests_a_resume"]
+    assert "the same folder" in refusal(traces / "resume", traces / "resume/.")
+
+
+def test_a_model_that_is_trained_through_a_method_evaluated_and_pickled(traces):
+    found = parity(traces / "method", traces / "resume method")
+    assert (found["equal"], len(found["steps"])) == (True, 3)
 
 
 def test_a_trace_survives_a_kill(traces, tmp_path):
@@ -146,7 +159,7 @@ def with_header(**changes):
         (lambda lines: [], "holds no trace"),
         (lambda lines: lines[:1], "the second no step"),
         (lambda lines: lines[1:], "not the start of a trace"),
-        (lambda lines: [*lines[:2], *lines[3:]], "a step before it is missing"),
+        (lambda lines: [*lines[:3], *lines[4:]], "a step before it is missing"),
         (lambda lines: [*lines[:2], "{\n", *lines[3:]], "damaged in line 3"),
         (lambda lines: [*lines[:2], "[]\n", *lines[3:]], "damaged in line 3"),
     ],

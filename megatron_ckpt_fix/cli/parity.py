@@ -11,6 +11,7 @@ from rich.progress import track
 from ..parity.comparison import CAUSES, Comparison, Key, Mismatch, compare
 from ..parity.trace import GRADIENTS, INPUTS, OUTPUTS, STATE, UPDATE, Trace
 from ..runtime import components
+from ..runtime.errors import CheckpointFixError
 from ._output import add_json_flag, print_columns, print_json, print_line
 
 _STATE_COLUMNS = {
@@ -33,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.TRACE_A.resolve() == options.TRACE_B.resolve():
+        raise CheckpointFixError("both traces are the same folder: give each run one of its own")
     console = Console(stderr=True)
     result = compare(
         Trace(options.TRACE_A),
@@ -70,6 +73,7 @@ def _as_json(result: Comparison) -> dict[str, Any]:
         "equal": first is None,
         "ranks": result.ranks,
         "resumed_before": sorted(result.resumes),
+        "tests_a_resume": result.tests_a_resume,
         "steps": [{"step": step, "equal": _row(equal)} for step, equal in result.steps.items()],
         "first_difference": first,
         "not_compared": sorted(result.unread),
@@ -111,6 +115,8 @@ def _print_conclusion(result: Comparison) -> None:
             print_line(f"Neither run saved {loaded[-1]}: it may have differed before the load.")
     if not result.resumes:
         print_line("Neither run resumed from a checkpoint, so this says nothing about a resume.")
+    elif not result.tests_a_resume:
+        print_line("Both runs resumed at the same steps, so this says nothing about a resume.")
 
 
 def _describe(mismatches: list[Mismatch]) -> str:

@@ -65,7 +65,10 @@ def _start_of(leg: Leg, others: list[Placed]) -> int | None:
     for position, other in _steps(others):
         equal = {key for key, values in step.stages.items() if other.stages.get(key) == values}
         has_inputs = (INPUTS, INPUTS) in equal and bool(leg.loads)
-        evidence = _WEIGHTS in equal, position == saved, _MASTERS in equal, has_inputs
+        # After a load, initial weights may as well mean that it has lost them.
+        counts = position > 1 or not leg.loads or len(equal) == len(step.stages)
+        has_weights, has_masters = (counts and key in equal for key in (_WEIGHTS, _MASTERS))
+        evidence = has_weights, position == saved, has_masters, has_inputs or _WEIGHTS in equal
         candidates.append(((*evidence, len(equal)), position))
         if _MASTERS in step.stages:
             follows = other.stages.get((UPDATE, components.MASTERS)) == step.stages[_MASTERS]

@@ -37,6 +37,7 @@ class Comparison:
     ranks: int
     steps: dict[int, dict[Key, bool]] = field(default_factory=lambda: defaultdict(dict))  # Equal?
     resumes: dict[int, list[str]] = field(default_factory=dict)  # What was loaded before a step.
+    tests_a_resume: bool = False  # One run resumed at a step that the other ran through.
     saved: set[str] = field(default_factory=set)  # The checkpoints that these runs wrote.
     unread: set[str] = field(default_factory=set)
     first_step: int | None = None
@@ -76,14 +77,22 @@ def compare(
             # Else the steps before a resume could pass for a proof of it.
             if not (last and set(last.positions) & set(common)):
                 raise _nothing_in_common(trace, rank, last, [*map(_span, (ours, theirs))])
-        for each in (each for kept in histories for each in kept):
-            if each.positions[0] in common and (each.leg.loads or each.positions[0] > 1):
-                result.resumes[each.positions[0]] = [path for path, _ in each.leg.loads]
+        one, other = (_resumes(kept, common) for kept in histories)
+        result.resumes |= one | other
+        result.tests_a_resume |= one.keys() != other.keys()
         result.saved.update(s[0] for each in (*legs[0], *legs[1]) if each for s in each.leg.saves)
         for position in common:
             _compare_step(result, rank, position, ours[position], theirs[position])
     result.steps = dict(sorted(result.steps.items()))
     return result
+
+
+def _resumes(legs: list[Placed], common: list[int]) -> dict[int, list[str]]:
+    return {
+        each.positions[0]: [path for path, _ in each.leg.loads if path]
+        for each in legs
+        if each.positions[0] in common and (each.leg.loads or each.positions[0] > 1)
+    }
 
 
 def _compare_step(

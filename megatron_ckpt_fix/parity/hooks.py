@@ -49,6 +49,14 @@ class Tracing:
             if not torch.compiler.is_compiling():
                 self.recorder.before_call(module)
 
+        def after_call(*call: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.recorder.after_call(*call)
+
+        def before_loading(optimizer: Any, state_dict: Any) -> None:
+            if state_dict.get("state") and not self._has_megatron_optimizer:
+                self.recorder.checkpoint("load", "")  # From where, only the loop knows.
+
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             # torch's state-dict helpers create state by a step at a rate of zero.
             is_real = self.recorder.has_seen_forward or any(
@@ -63,7 +71,11 @@ class Tracing:
                     pass
 
         _before(torch.amp.GradScaler, "update", before_rescaling)
-        torch.nn.modules.module.register_module_forward_pre_hook(before_call)
+        _before(torch.optim.Optimizer, "load_state_dict", before_loading)
+        # For all modules: a hook on the user's own would stop them from being pickled.
+        modules = torch.nn.modules.module
+        modules.register_module_forward_pre_hook(before_call)
+        modules.register_module_forward_hook(after_call, with_kwargs=True, always_call=True)
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(before_step)
         hooks.register_optimizer_step_post_hook(lambda *_: self._plain_update.close())

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,7 +52,7 @@ class Recorder:
         self._writer: Writer | None = None
         self._step = _Step()
         self._is_updating = False
-        self._is_outermost: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._outermost: torch.nn.Module | None = None  # Of the calls in progress.
 
     @property
     def has_seen_forward(self) -> bool:
@@ -66,16 +65,10 @@ class Recorder:
 
     def before_call(self, module: torch.nn.Module) -> None:
         """Called for every module, to find the outermost ones that are trained."""
-        if module not in self._is_outermost:
-            is_trained = any(param.requires_grad for param in module.parameters())
-            if is_trained:
-                self._is_outermost.update(dict.fromkeys(module.modules(), False))
-                module.register_forward_hook(
-                    lambda *call: self._after_call(*call), with_kwargs=True
-                )
-            self._is_outermost[module] = is_trained
-        step = self._step
-        if self._counts(module) and module not in step.models:
+        if self._outermost is not None:
+            return
+        self._outermost, step = module, self._step
+        if _is_training(module) and module not in step.models:
             step.streams = step.streams or live_streams()
             step.models.append(module)
             for name, tensor in _weights(step.models).items():  # A forward pass may change these.
@@ -83,12 +76,13 @@ class Recorder:
                 if is_new and not isinstance(tensor, torch.nn.Parameter):
                     step.add_tensor(STATE, components.BUFFERS, name, tensor)
 
-    def _counts(self, module: torch.nn.Module) -> bool:
-        """Evaluation does not: a resumed run leaves out the one that followed the save."""
-        return self._is_outermost.get(module, False) and torch.is_grad_enabled()
-
-    def _after_call(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self._counts(module):
+    def after_call(self, module: torch.nn.Module, args: Any, *others: Any) -> None:
+        """`others` are the keyword arguments and the output, unless the call has raised."""
+        if module is not self._outermost:
+            return
+        self._outermost = None
+        if others[1:] and _is_training(module):
+            kwargs, output = others
             step = self._step
             step.calls += 1
             for name, tensor in _tensors_in(dict(enumerate(args)) | kwargs, f"call {step.calls}"):
@@ -127,6 +121,12 @@ class Recorder:
                 place = dist.get_rank(), dist.get_world_size()
             self._writer = Writer(self._folder, *place)
         return self._writer
+
+
+def _is_training(module: torch.nn.Module) -> bool:
+    """Not so in an evaluation, which a resumed run may leave out, or in a recomputation."""
+    is_forward = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    return is_forward and any(param.requires_grad for param in module.parameters())
 
 
 def _read_state(step: _Step, stage: str, parts: list[Any]) -> None:

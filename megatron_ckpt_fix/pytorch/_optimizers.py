@@ -24,7 +24,8 @@ def export(job: Job) -> State:
     others = []
     for optimizer, groups in zip(job.optimizers, _live_groups(job), strict=True):
         packed = dict(optimizer.state_dict())
-        state, names = dict(packed.pop("state")), {}
+        state = dict(packed.pop("state"))
+        names: dict[int, str] = {}
         for group, members in zip(packed.pop("param_groups"), groups, strict=True):
             names.update(zip(group["params"], members, strict=True))
             settings = {key: value for key, value in group.items() if key != "param_names"}

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_saver
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
 from ..runtime import plain_layout, ranks
@@ -176,10 +178,10 @@ def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], stat
         items[plain_layout.state_key(name, kind)] = tensor
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        dcp.save(  # type: ignore[attr-defined]
+        state_dict_saver.save(
             items,
-            storage_writer=dcp.FileSystemWriter(folder, sync_files=False),  # The commit syncs.
-            planner=dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            storage_writer=FileSystemWriter(folder, sync_files=False),  # The commit syncs.
+            planner=DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
     return state and _without_large(state)
 

@@ -21,7 +21,7 @@ def box_of(tensor: torch.Tensor) -> Box:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """Every rank must call it."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return part.full_tensor() if isinstance(part := tensor.detach(), DTensor) else part
 
 
 def allocate_like(param: torch.Tensor, dtype: torch.dtype, zeros: bool) -> torch.Tensor:

@@ -5,6 +5,7 @@ change to a single element changes the sum. It guards against accidents, not adv
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +65,18 @@ class Sums:
                 terms.append(((block * across).sum(1) * down).sum())
 
     def totals(self) -> dict[Any, int]:
-        return {key: sum(map(int, terms)) % 2**64 for key, terms in self._terms.items()}
+        """Waits once for each device."""
+        totals, waiting = dict.fromkeys(self._terms, 0), defaultdict(list)
+        for key, terms in self._terms.items():
+            for term in terms:
+                waiting[term.device if isinstance(term, torch.Tensor) else None].append((key, term))
+        for device, pairs in waiting.items():
+            keys, terms = map(list, zip(*pairs, strict=True))
+            for key, term in zip(
+                keys, torch.stack(terms).tolist() if device else terms, strict=True
+            ):
+                totals[key] = (totals[key] + int(term)) % 2**64
+        return totals
 
     def _weights_of(self, box: Box, rows: range, columns: range, device: Any) -> list[Any]:
         if (key := (box, rows, columns, device)) not in self._weights:

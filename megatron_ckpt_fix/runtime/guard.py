@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from . import components, guard_record, participants, report
-from .guard_resume import Load, Resume
+from .guard_resume import Load, Resume, supersede
 from .guard_share import Share
 from .layout import INDEX, AnyPath, is_local
 from .live_state import weights_of
@@ -25,10 +25,12 @@ class _Job:
         by_tensor = {id(entry.data): entry for entry in entries}
         places: dict[str, list[Piece]] = {}
         self.has_optimizer = models is not None or any("optimizer." in e.key for e in entries)
-        self.models = participants.models_holding(by_tensor) if models is None else models
+        self.models = list(models or ())
         self.share = Share(self.models, places)
         self.parts: list[Any] = []
         with self.share.reading():
+            if models is None:
+                self.models += participants.models_holding(by_tensor)
             self.parts = participants.optimizers_of(self.models)
             for name, tensor in weights_of(self.models).items():
                 if id(tensor) in by_tensor and (pieces := pieces_of(by_tensor[id(tensor)])):
@@ -90,9 +92,12 @@ class GuardedLoad:
         if not (job := self._job):
             return
         if self._together:
-            has_streams = bool(job.models) and any(streams_in(loaded))
+            has_streams = False
+            with job.share.reading():
+                has_streams = bool(job.models) and any(streams_in(loaded))
             _watch(job, Load(self._folder, job.has_optimizer, has_streams, loaded.get("iteration")))
         elif job.models:
+            supersede(job.parts)
             report.log_note(
                 "load not verified: without validate_access_integrity on all ranks, the guard "
                 "cannot tell that every rank takes part"
@@ -114,8 +119,13 @@ def guard_legacy_load(file: AnyPath, models: Any, optimizer: bool, streams: bool
 
 def _watch(job: _Job, load: Load) -> None:
     """All ranks decide alike, since those that watch will wait for each other."""
-    models, untrained, optimizers = counts(bool(job.models), not job.parts, load.has_optimizer)
-    if models and untrained:
+    flags = bool(job.models), not job.parts, load.has_optimizer, bool(job.share.errors)
+    models, untrained, optimizers, failed = counts(*flags)
+    if failed:
+        supersede(job.parts)
+        error = job.share.errors[0] if job.share.errors else "it failed on another rank"
+        report.warn(f"load not verified: the guard cannot read this job's state: {error}")
+    elif models and untrained:
         report.log_note("load not verified: no optimizer of Megatron's trains this model yet")
     elif models:
         Resume(job.share, job.models, job.parts, load._replace(has_optimizer=bool(optimizers)))

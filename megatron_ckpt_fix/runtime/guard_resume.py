@@ -43,7 +43,7 @@ class Resume:
         for earlier in list(_waiting):
             if any(part in parts for part in earlier._parts):
                 earlier._hooks.close()
-        self._has_begun = self._scheduler_loaded = self._overrides = False
+        self._has_begun = self._scheduler_loaded = self._overrides = self.is_superseded = False
         self._saved = read_record(load.folder)  # Now, before a later save removes it.
         with share.reading():
             self._names = {id(tensor): name for name, tensor in weights_of(models).items()}
@@ -90,12 +90,12 @@ class Resume:
             self._look_at_streams()
             self._read_model_and_settings()
 
-    def _read_model_and_settings(self) -> None:
+    def _read_model_and_settings(self, is_late: bool = False) -> None:
         if self._has_begun:
             return
         self._has_begun, share = True, self._share
         with share.reading():
-            share.add_weights()
+            share.add_weights(is_late)
             share.check_attachment(self._parts, self._names)
             scheduler = participants.scheduler_of(self._parts)
             self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
@@ -118,7 +118,7 @@ class Resume:
 
     def _compare(self) -> None:
         self._hooks.close()
-        self._read_model_and_settings()
+        self._read_model_and_settings(is_late=True)
         share, load = self._share, self._load
         with share.reading():
             share.check_sharing(self._parts)
@@ -127,7 +127,13 @@ class Resume:
             else:
                 share.check_masters(self._parts)
         intent = load.has_optimizer, self._scheduler_loaded, load.has_streams, self._overrides
-        announce(share, Intent(*intent), *self._saved)
+        announce(share, Intent(*intent, self.is_superseded), *self._saved)
+
+
+def supersede(parts: list[Any]) -> None:
+    """They go on watching, since the other ranks may not know of it."""
+    for earlier in _waiting:
+        earlier.is_superseded |= any(part in parts for part in earlier._parts)
 
 
 def read_record(folder: AnyPath) -> tuple[guard_record.Record | None, str]:

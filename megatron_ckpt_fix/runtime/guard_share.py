@@ -28,7 +28,7 @@ class Share:
         self._flaws: dict[str, list[str]] = {}
         self._unread: set[tuple[str, str]] = set()
         self._left_out: dict[str, str] = {}
-        self._errors: list[str] = []
+        self.errors: list[str] = []
         self._setup = {getattr(sys.modules.get("megatron.core"), "__version__", "")}
         self.random: dict[str, list[str]] = {}
 
@@ -40,13 +40,18 @@ class Share:
                 torch.cuda.synchronize()  # Offloaded state may be on its way.
             yield
         except Exception as error:
-            self._errors.append(f"{type(error).__name__}: {error}")
+            self.errors.append(f"{type(error).__name__}: {error}")
 
-    def add_weights(self) -> None:
+    def add_weights(self, is_late: bool = False) -> None:
+        """Once the model has run, its buffers may have changed."""
         for name, tensor in live_state.weights_of(self._models).items():
             is_weight = isinstance(tensor, torch.nn.Parameter)
             component = components.WEIGHTS if is_weight else components.BUFFERS
             pieces = self._pieces(name, tensor)
+            if is_late and not is_weight:
+                for piece in pieces:
+                    self.leave_out(piece.name, "the model ran without being called")
+                continue
             self._add(component, name in self._places, pieces, tensor, 0, rank())
 
     def add_optimizer_state(self, parts: list[Any]) -> None:
@@ -123,10 +128,11 @@ class Share:
 
     def as_plain(self) -> dict[str, Any]:
         sums: dict[Any, int] = {}
+        coordinates: list[int] = []
         with self.reading():
-            sums = self._sums.totals()
+            sums, coordinates = self._sums.totals(), _coordinates()
         return {
-            "coordinates": _coordinates(),
+            "coordinates": coordinates,
             "setup": self._setup,
             "sums": sums,
             "kinds": self._kinds,
@@ -135,7 +141,7 @@ class Share:
             "flaws": self._flaws,
             "unread": self._unread,
             "left out": self._left_out,
-            "errors": self._errors,
+            "errors": self.errors,
         }
 
     def _slots(self, parts: list[Any]) -> Iterator[tuple[Any, str, Slot]]:

@@ -20,6 +20,7 @@ class Intent(NamedTuple):
     scheduler: bool
     random: bool
     overrides: bool  # The scheduler keeps this job's settings.
+    superseded: bool = False  # A further load followed, which the guard could not watch.
 
 
 class Verdict:
@@ -30,14 +31,17 @@ class Verdict:
         self._changed: list[str] = []
         self._saved, self._live = saved, merge(shares)
         self._intent = Intent(*(any(s["intent"][k] for s in shares) for k in Intent._fields))
-        self._unasked = shares[0]["left out"]
+        self._unasked = {name: why for share in shares for name, why in share["left out"].items()}
         flaws: dict[str, list[str]] = defaultdict(list)
         for share in shares:
             for flaw, names in share["flaws"].items():
                 flaws[flaw] += names
         self.problems += [f"{flaw} ({_some(names)})" for flaw, names in flaws.items()]
         self.errors = [*(saved or {}).get("errors", ()), *self._live["errors"]]
-        if saved and not self.errors:
+        if self._intent.superseded:
+            self.problems.clear()
+        elif saved and not self.errors:
+            self._same_setup = saved["setup"] == self._live["setup"]
             self._same_layout = all(saved[k] == self._live[k] for k in ("ranks", "layout"))
             self._compare_tensors(saved["tensors"])
             self._compare_facts(saved)
@@ -45,7 +49,9 @@ class Verdict:
 
     def __str__(self) -> str:
         kind = "resume" if self._intent.optimizer else "weights-only load"
-        facts = self._saved["facts"] if self._saved else []
+        if self._intent.superseded:
+            return "an earlier load is not verified either, since that one followed it"
+        facts = self._saved["facts"] if self._saved and self._intent.optimizer else []
         at = [f"iteration {f[1]['iteration']}" for f in facts if f[0] == part.POSITION][:1]
         if self.problems:
             return (
@@ -74,11 +80,14 @@ class Verdict:
             if component in part.OF_OPTIMIZER and not has_optimizer:
                 continue
             differing: list[str] = []
+            narrowed: list[str] = []
             uneven: list[str] = []
             for name, now in entries.items():
                 before = saved.get(component, {}).get(name)
-                if reason := self._why_incomparable(before, now):
-                    reasons[reason].append(name)
+                if component in part.OF_OPTIMIZER and self._is_narrowed(saved, before, now):
+                    narrowed.append(name)
+                elif reason := self._why_incomparable(before, now):
+                    reasons[reason].append(f"{component} of {name}".removeprefix("weights of "))
                 elif before[0] == now[0] and before[2:] == now[2:]:
                     equal += bool(now[1].split(" ")[1])  # Absent state is equal, but no tensor.
                 else:
@@ -86,9 +95,12 @@ class Verdict:
                     (uneven if is_uneven else differing).append(name)
             if differing:
                 self.problems.append(f"{component} differ ({_some(differing)})")
+            if narrowed:
+                self.problems.append(f"{component} lost their float32 bits ({_some(narrowed)})")
             if uneven:
                 flaw = f"{component} differed between ranks at the save, and one copy was kept"
                 self.problems.append(f"{flaw} ({_some(uneven)})")
+        self._find_absent(saved, reasons)
         if equal:
             self._equal.append(f"{equal:,} tensor{'s' * (equal > 1)}")
         self._left_out += [f"{_some(names)} ({reason})" for reason, names in reasons.items()]
@@ -96,6 +108,28 @@ class Verdict:
             self._left_out.append("optimizer state (not loaded)")
         elif not has_optimizer:
             self._left_out.append("optimizer state (no fingerprints)")
+
+    def _is_narrowed(self, saved: dict[str, Any], before: list[str] | None, now: list[str]) -> bool:
+        """In a model whose own dtypes have stayed."""
+        if not (before and now and before[1].endswith(" float32") and now[1].endswith("float16")):
+            return False
+        old, new = (each.get(part.WEIGHTS, {}) for each in (saved, self._live["tensors"]))
+        return all(old[name][1:2] == new[name][1:2] for name in old.keys() & new.keys())
+
+    def _find_absent(self, saved: dict[str, Any], reasons: dict[str, list[str]]) -> None:
+        """Saved tensors that this job lacks. Its model may be a part of the saved one."""
+        live = self._live["tensors"]
+        for component in (part.WEIGHTS, part.BUFFERS):
+            absent = saved.get(component, {}).keys() - live.get(component, {}).keys()
+            if absent := sorted(absent - self._unasked.keys()):
+                reasons["not in this job"] += absent
+        trained = live.get(part.FIRST_MOMENTS, {})
+        absent = saved.get(part.OTHER_STATE, {}).keys() - live.get(part.OTHER_STATE, {}).keys()
+        if lost := sorted(name for name in absent if name.rpartition(" ")[0] in trained):
+            if self._same_setup:
+                self.problems.append(f"{part.OTHER_STATE} is missing ({_some(lost)})")
+            else:
+                reasons["not in this job"] += lost
 
     def _why_incomparable(self, before: list[str] | None, now: list[str]) -> str:
         if before == [] or now == []:
@@ -118,10 +152,12 @@ class Verdict:
             changes = defaultdict(list)
             for name in sorted(names):
                 old, new = before[component][name], now[component][name]
-                # Releases add settings. Only a copy of the step does harm by being there.
-                stray = {"step"} & new.keys() if saved["setup"] == self._live["setup"] else set()
-                for setting in sorted((old.keys() & new.keys()) | stray):
-                    if old.get(setting) != new[setting]:
+                # Releases add and drop settings. A copy of the step does harm by being there.
+                odd = (old.keys() - new.keys() - {"step"}) | ({"step"} & new.keys())
+                for setting in sorted(
+                    (old.keys() & new.keys()).union(odd if self._same_setup else ())
+                ):
+                    if old.get(setting) != new.get(setting):
                         values = (
                             " and ".join(sorted(v.get(setting, ["absent"]))) for v in (new, old)
                         )
@@ -175,6 +211,8 @@ class Verdict:
                 "restored, or was drawn from before the first step began"
             )
         self._equal.append(part.RNG)
+        if partly := [stream for stream, digests in saved.items() if not all(digests)]:
+            self._left_out.append(f"{part.RNG} of {' and '.join(partly)} on some ranks (not saved)")
         if unsaved := [stream for stream in live if stream not in saved]:
             self._left_out.append(f"{part.RNG} of {' and '.join(unsaved)} (not saved)")
 

@@ -116,9 +116,8 @@ def load(job: Job, folder: Path) -> None:
     if not _is_stock():
         pytorch.load(folder, **job.parts)
         return
-    state = dict(
-        zip(("model", "optimizer"), get_state_dict(job.model, job.optimizers), strict=True)
-    )
+    model, optimizer = get_state_dict(job.model, job.optimizers)
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer}
     dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
     set_state_dict(
         job.model,

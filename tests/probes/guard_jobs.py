@@ -133,6 +133,11 @@ def replace_a_parameter(job):
     table.weight = torch.nn.Parameter(table.weight.clone(), requires_grad=False)
 
 
+def lose_a_setting(job):
+    group = slot(job, True).group
+    job.undo = functools.partial(group.update, wd_mult=group.pop("wd_mult"))
+
+
 ALTERATIONS = {
     "nothing": lambda job: None,
     "weight": lambda job: flip(job.gpt.decoder.layers[1].mlp.linear_fc1.weight),
@@ -157,6 +162,7 @@ ALTERATIONS = {
     "tracker": draw_from_tracker,
     "shared step": share_a_step,
     "replaced parameter": replace_a_parameter,
+    "lost setting": lose_a_setting,
 }
 
 
@@ -189,11 +195,23 @@ def without_validation():
     from megatron.core import dist_checkpointing
 
     job = new_job(MAIN, 2)
+    load(job, "main")
+    flip(job.gpt.decoder.final_layernorm.mean)  # As a load of another checkpoint would.
     if dist.get_rank() == 0:
         with mock.patch("torch.distributed.checkpoint.load_state_dict", _alone, create=True):
             template = {"model": job.gpt.sharded_state_dict()}
             dist_checkpointing.load(template, str(ROOT / "main"), validate_access_integrity=False)
     job.train_step(1)
+    return "\n".join(said)
+
+
+def without_a_call():
+    """As with Megatron's combined 1F1B schedule, whose step updates a router's bias."""
+    job = new_job(MAIN, 2)
+    load(job, "main")
+    job.gpt._forward_pre_hooks.clear()
+    job.gpt.decoder.final_layernorm.mean += 1
+    job.train_step(3)
     return "\n".join(said)
 
 
@@ -328,6 +346,7 @@ if __name__ == "__main__":
         "intents": run(intents)[0],
         "frames": run(frames)[0],
         "spoiled": run(spoiled_files, disable=unchecked)[0],
+        "uncalled": run(without_a_call, ranks=2)[0],
         "alone": run(without_validation, ranks=2)[0],
     }
     for name, (source, scenario) in LAYOUTS.items():
