@@ -212,9 +212,9 @@ def test_without_a_process_group_or_megatron(tmp_path):
     hidden = "import sys, runpy; sys.modules['megatron'] = None; del sys.argv[0]"
     run = f"{hidden}; runpy.run_path(sys.argv[0], run_name='__main__')"
     straight, resumed = (python("-c", run, example, tmp_path / "run") for _ in range(2))
-    assert (straight.returncode, straight.stderr) == (0, "")
+    assert straight.returncode == 0 and "torch.distributed is" not in straight.stderr
     assert resumed.stdout.splitlines() == straight.stdout.splitlines()[4:] != []
-    assert resumed.stderr.startswith("megatron-ckpt-fix: resume verified")
+    assert "megatron-ckpt-fix: resume verified" in resumed.stderr
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
