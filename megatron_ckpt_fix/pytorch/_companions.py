@@ -36,7 +36,7 @@ def companions(
     found: dict[str, Path | str] = {}
     for given in [files] if isinstance(files, str | os.PathLike) else files:
         for path in _files_at(Path(given).expanduser()):
-            if path.name in _OURS or re.fullmatch(r"rank\d+\.pt|.*\.distcp", path.name):
+            if is_reserved(path.name):
                 raise CheckpointFixError(f"files: the checkpoint needs the name {path.name} itself")
             if found.setdefault(path.name, path) != path:
                 raise CheckpointFixError(f"files: two of them are named {path.name}")
@@ -46,6 +46,10 @@ def companions(
     if config is not None:
         found[plain_layout.RUN_CONFIG] = json.dumps(config, indent=1, default=_as_json)
     return found
+
+
+def is_reserved(name: str) -> bool:
+    return name in _OURS or bool(re.fullmatch(r"rank\d+\.pt|.*\.distcp", name))
 
 
 def _files_at(path: Path) -> list[Path]:

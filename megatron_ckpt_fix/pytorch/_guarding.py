@@ -32,10 +32,15 @@ def record_fingerprints(job: Job, folder: Path) -> None:
             report.log_warning(f"the ranks' copies differ, and only one is saved: {some(uneven)}")
 
 
-def verify(job: Job, folder: Path, changed: Collection[str], has_streams: bool) -> None:
+def verify(
+    job: Job, folder: Path, changed: Collection[str], has_streams: bool, saved_data: bool
+) -> None:
     if is_enabled("guard"):
         intent = Intent(bool(job.optimizers), bool(job.schedulers), has_streams, overrides=False)
-        announce(_share_of(job, changed), intent, *read_record(folder))
+        share = _share_of(job, changed)
+        if saved_data and job.optimizers and job.data is None:
+            share.leave_out("data position", "not loaded")
+        announce(share, intent, *read_record(folder))
 
 
 def _share_of(job: Job, changed: Collection[str]) -> Share:

@@ -60,6 +60,11 @@ class Job:
             self._raw[self._keys[name]] = value
         self.model.load_state_dict(self._raw)
 
+    def kinds(self) -> dict[str, list[str]]:
+        """Several of torch's classes have the same settings, and would take each other's state."""
+        optimizers = sorted(_torch_class(each) for each in self.optimizers)
+        return {"optimizer": optimizers, "scheduler": [*map(_torch_class, self.schedulers)]}
+
     def scheduler_state(self) -> Any:
         states = [each.state_dict() for each in self.schedulers]
         return states[0] if len(states) == 1 else states
@@ -83,6 +88,14 @@ def explained(doing: str) -> Iterator[None]:
         raise CheckpointFixError(f"cannot {doing}: on rank {rank}, {cause!r}") from wrapped
     except Exception as error:
         raise CheckpointFixError(f"cannot {doing}: {type(error).__name__}: {error}") from error
+
+
+def _torch_class(instance: Any) -> str:
+    """Empty for another's class, which may well stand in for one of torch's."""
+    inner = [_torch_class(each) for each in getattr(instance, "_schedulers", ())]
+    if not (type(instance).__module__.startswith("torch.optim") and all(inner)):
+        return ""
+    return type(instance).__name__ + f"({', '.join(inner)})" * bool(inner)
 
 
 def _is_weight(name: str, value: Any) -> bool:

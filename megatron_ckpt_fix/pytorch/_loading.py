@@ -52,6 +52,8 @@ def load(
         if weights_only:
             job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
         source = open_source(path)
+    if ranks.findings(source.identity != ranks.from_first_rank(lambda: source.identity)):
+        raise CheckpointFixError(f"the ranks were given different checkpoints, such as {path}")
     with explained(doing):
         owned = Owned(model, job.helpers) if job.helpers else None
         live = _owned_weights(job, owned) if owned else job.tensors
@@ -62,11 +64,16 @@ def load(
         plan.add_optimizers(owned, held)
         restored = Restored(plan.components, {**(extra or {}), **source.extra()}, source.config())
 
+    with together(doing):  # First, since only its own load can tell whether the state fits.
+        if job.data is not None:
+            _rank_state.set_position(job.data, plan.own["data"])
     with together(f"{doing}, and the job is now partly loaded"):
         source.fill(match.weights)
-        for name, buffer in plan.own.get("buffers", {}).items():
-            if name in job.buffers - match.kept:
-                fill(job.tensors[name], buffer)
+        for name, value in plan.own.get("model", {}).items():
+            if name in match.objects:
+                match.objects[name] = value
+            elif name in job.buffers - match.kept:
+                fill(job.tensors[name], value)
     with explained(doing):
         if owned:
             owned.set_weights(live)
@@ -76,7 +83,9 @@ def load(
         job.commit(match.objects)
         plan.restore_the_rest(has_optimizers=not owned)
     if source.ranks:
-        verify(job, source.path, match.kept | match.grown, "rng" in plan.components)
+        verify(
+            job, source.path, match.kept | match.grown, "rng" in plan.components, "data" in plan.own
+        )
     else:
         report.log_note(f"loaded {', '.join(plan.components)}, not verified: {path} is not ours")
     return restored
@@ -100,6 +109,13 @@ class _Plan:
         same_ranks = source.ranks in (None, ranks.size())
         self.own = source.rank_state(ranks.rank()) if same_ranks else {}
         self._random = self.own.get("random") if rng and not weights_only else None
+        for argument, live in job.kinds().items():
+            saved = source.common.get("kinds", {}).get(argument)
+            if saved and live and all([*saved, *live]) and saved != live:
+                raise CheckpointFixError(
+                    f"{source.path} holds the state of another kind of {argument}: {some(saved)}, "
+                    f"not {some(live)}. To start afresh, leave `{argument}` out of the call"
+                )
         self._schedulers = self._saved_schedulers() if job.schedulers else []
         self._scaler = None if job.scaler is None else self._saved_scaler()
         if job.data is not None and not same_ranks:
@@ -158,8 +174,6 @@ class _Plan:
             _optimizers.restore(*each)
         if self._scaler:
             job.scaler.load_state_dict(self._scaler)
-        if job.data is not None:
-            _rank_state.set_position(job.data, self.own["data"])
         if self._random:  # Last, since all the others may draw.
             _rank_state.set_random_state(self._random)
 

@@ -73,7 +73,7 @@ class Owned:
 
 
 def leaves_of(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(state, dict | list):
+    if isinstance(state, dict | list | tuple):
         for key, value in state.items() if isinstance(state, dict) else enumerate(state):
             yield from leaves_of(value, f"{path}.{key}".lstrip("."))
     else:

@@ -1,5 +1,7 @@
 """What each rank has of its own: random state, position in the data, and perhaps buffers."""
 
+import functools
+import io
 import random
 import zlib
 from typing import Any
@@ -15,12 +17,13 @@ from ._shards import as_bytes
 STREAMS = "python", "numpy", "torch", "device"  # As the guard names them.
 
 
-def own_buffers(job: Job, names: set[str]) -> dict[str, torch.Tensor]:
-    """Those that differ from rank 0's, as a batch norm's statistics do. Every rank must call it."""
-    plain = [name for name in names if not isinstance(job.tensors[name], DTensor)]
-    digests = {name: zlib.crc32(as_bytes(job.tensors[name]).numpy().data) for name in plain}
+def own_model_state(job: Job, left_out: set[str]) -> dict[str, Any]:
+    """Buffers and extra state that differ from rank 0's. Every rank must call it."""
+    plain = {n: job.tensors[n] for n in job.buffers if not isinstance(job.tensors[n], DTensor)}
+    values = {name: value for name, value in (plain | job.objects).items() if name not in left_out}
+    digests = {name: _digest(value) for name, value in values.items()}
     first = from_first_rank(lambda: digests)
-    return {name: job.tensors[name].cpu().clone() for name in plain if digests[name] != first[name]}
+    return {name: value for name, value in values.items() if digests[name] != first.get(name)}
 
 
 def random_state() -> dict[str, Any]:
@@ -42,11 +45,38 @@ def set_random_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"].clone())
 
 
-def set_position(data: Any, state: Any) -> None:
-    data.load_state_dict(state)
+def position_of(data: Any) -> dict[str, Any]:
+    epochs = {path: holder.epoch for path, holder in _epoch_holders(data).items()}
+    return {"state": data.state_dict(), "epochs": epochs}
+
+
+def set_position(data: Any, position: dict[str, Any]) -> None:
+    for path, holder in _epoch_holders(data).items():  # The loop would set them too late.
+        if path in position["epochs"]:
+            holder.set_epoch(position["epochs"][path])
+    data.load_state_dict(position["state"])
     # This makes a StatefulDataLoader start its iterator now. That draws a seed from torch's
     # generator, which the run that was never stopped does not do at this point.
     data.state_dict()
+
+
+def _epoch_holders(data: Any) -> dict[str, Any]:
+    """Such as a `DistributedSampler`, whose order depends on an epoch that no state dict has."""
+    found = {}
+    for path in ("sampler", "batch_sampler", "batch_sampler.sampler", "dataset"):
+        holder = functools.reduce(
+            lambda each, name: getattr(each, name, None), path.split("."), data
+        )
+        if hasattr(holder, "set_epoch") and isinstance(getattr(holder, "epoch", None), int):
+            found[path] = holder
+    return found
+
+
+def _digest(value: Any) -> int:
+    if isinstance(value, torch.Tensor):
+        return zlib.crc32(as_bytes(value).numpy().data)
+    torch.save(value, file := io.BytesIO())
+    return zlib.crc32(file.getvalue())
 
 
 def _without_arrays(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """`save`: gathers the state, writes it into a staging folder, and commits that."""
 
-import os
 import shutil
 import warnings
 import zlib
@@ -24,11 +23,11 @@ from ..runtime.sealing import seal_files
 from ..runtime.staged_save import StagedSave
 from ..runtime.unknown_names import warn_of_untrusted_in_file
 from . import _optimizers, _rank_state
-from ._companions import Files, companions
+from ._companions import Files, companions, is_reserved
 from ._guarding import record_fingerprints
 from ._job import Job, explained, together
 from ._names import Prefixes, some, under
-from ._owners import Owned
+from ._owners import Owned, leaves_of
 from ._shards import whole
 from ._weights_file import write_weights
 
@@ -63,13 +62,13 @@ def save(
         left_out = _frozen_names(job, frozen)
         weights = {name: tensor for name, tensor in job.tensors.items() if name not in left_out}
         state = _optimizers.export(job) if job.optimizers and not job.helpers else None
-        own = {} if data is None else {"data": data.state_dict()}
+        own = {} if data is None else {"data": _rank_state.position_of(data)}
         own["random"] = _rank_state.random_state()  # Only now: a loader may just have drawn.
         shared = _shared_files(job, left_out, extra)
         along = companions(model, layout == FULL, config, files) if ranks.rank() == 0 else {}
         warn_of_untrusted_in_file([own, shared, state and _without_large(state)])
     _require_alike(folder, layout, weights, state)
-    own["buffers"] = _rank_state.own_buffers(job, job.buffers - left_out)
+    own["model"] = _rank_state.own_model_state(job, left_out)
 
     with explained(doing):
         older = ranks.from_first_rank(lambda: _prepare(folder))
@@ -125,12 +124,18 @@ def _shared_files(job: Job, left_out: set[str], extra: Mapping[str, Any] | None)
             "model": {name: value for name, value in job.objects.items() if name not in left_out},
             "frozen": sorted(left_out),
             "ties": job.ties(),
+            "kinds": job.kinds(),
         }
     }
     if job.schedulers:
         files[plain_layout.SCHEDULER] = job.scheduler_state()
     if job.scaler is not None:
         files[plain_layout.SCALER] = job.scaler.state_dict()
+    if any(isinstance(leaf, DTensor) for _, leaf in leaves_of(files)):
+        raise CheckpointFixError(
+            "`extra` or a module's extra state holds a DTensor, of which only rank 0's shard would "
+            "be saved. Give a second model, such as an average, with the first in a ModuleDict"
+        )
     return files
 
 
@@ -226,5 +231,5 @@ def _remove_leftovers(folder: Path, older: list[str]) -> None:
     """A load would ignore them, but another program might not."""
     current = read_manifest(folder)
     for name in set(older).difference(current.files if current else older):
-        if os.path.lexists(folder / name):
-            (folder / name).unlink()
+        if is_reserved(name):  # A file that was copied along may have been the user's original.
+            (folder / name).unlink(missing_ok=True)

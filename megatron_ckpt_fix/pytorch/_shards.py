@@ -1,6 +1,7 @@
 """A rank's own part of a tensor, which for a plain tensor is all of it."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -21,7 +22,10 @@ def box_of(tensor: torch.Tensor) -> Box:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """Every rank must call it."""
-    return part.full_tensor() if isinstance(part := tensor.detach(), DTensor) else part
+    part: Any = tensor.detach()
+    if isinstance(tensor, DTensor):  # With CPU offload it is not where its collective runs.
+        part = part.to(tensor.device_mesh.device_type).full_tensor()
+    return cast(torch.Tensor, part)
 
 
 def allocate_like(param: torch.Tensor, dtype: torch.dtype, zeros: bool) -> torch.Tensor:

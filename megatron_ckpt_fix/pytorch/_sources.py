@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Source:
         self.path = folder
         self.ranks: int | None = None  # Known only if each has a state of its own.
         self.common: dict[str, Any] = {}
+        self.identity = 0  # Differs between two saves of ours.
 
     def weights(self) -> dict[str, Any]:
         return read_weights(self.path / WEIGHTS)
@@ -105,6 +107,8 @@ class _Ours(Source):
         self._manifest, self._stored, self.ranks = manifest, Stored(folder), manifest.ranks
         if self._stored.lacks_sidecar:
             warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
+        if self._stored.sidecar:
+            self.identity = zlib.crc32(repr(self._stored.sidecar.files).encode())
         self.common = self.read(COMMON)
 
     def weights(self) -> dict[str, Any]:

@@ -145,6 +145,9 @@ class Verdict:
 
     def _compare_facts(self, saved: Record) -> None:
         before, now = _by_setting(saved["facts"]), _by_setting(self._live["facts"])
+        for component in (part.SCHEDULER, part.LOSS_SCALE):
+            if self._intent.optimizer and component in before.keys() - now.keys():
+                self._left_out.append(f"{component} (not loaded)")
         for component in (each for each in _FACTS if each in now):
             names = now[component].keys() & before.get(component, {}).keys()
             if not self._same_layout:

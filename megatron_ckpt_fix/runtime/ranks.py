@@ -26,7 +26,7 @@ def size(group: Any = None) -> int:
 def findings(finding: _Value, group: Any = None) -> list[_Value]:
     """Those of all ranks that have one. As a rule none has, and that takes one small collective."""
     values = [finding] * size(group)
-    if any(counts(bool(finding), group=group)):
+    if len(values) > 1 and any(counts(bool(finding), group=group)):
         dist.all_gather_object(values, finding, group)
     return [value for value in values if value]
 

@@ -94,6 +94,13 @@ def test_an_error_on_one_rank_is_raised_on_all(layout, tmp_path):
     on_ranks(2, work)
 
 
+def test_ranks_that_are_given_different_checkpoints(saved):
+    def work():
+        refused("different checkpoints", new_job("fsdp2"), saved / f"full{2 + dist.get_rank()}")
+
+    on_ranks(2, work)
+
+
 def flip(file, other):
     """A byte of the first tensor or pickle, or in safetensors of the last."""
     content = bytearray(file.read_bytes())

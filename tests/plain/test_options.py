@@ -113,10 +113,12 @@ def test_what_is_not_the_same_job(tmp_path):
             "another kind of optimizer", job, tmp_path, optimizer=torch.optim.SGD(params), **alone
         )
         refused("only the checkpoint's optimizer trains", job, tmp_path, optimizer=adam(params[1:]))
+        refused("AdamW, not Adamax", job, tmp_path, optimizer=torch.optim.Adamax(params), **alone)
+        refused("KeyError", job, tmp_path, data=torch.amp.GradScaler("cpu"))
         refused("groups .* otherwise", job, tmp_path, optimizer=adam(halves))
         refused("that the model does not", job, tmp_path, optimizer=adam(Model().parameters()))
         other = torch.optim.lr_scheduler.StepLR(job.optimizers[0], 1)
-        refused("another kind or number of schedulers", job, tmp_path, scheduler=other)
+        refused("of scheduler: CosineAnnealingLR, not StepLR", job, tmp_path, scheduler=other)
         refused("no state for `scaler`", job, tmp_path, scaler=torch.amp.GradScaler("cpu"))
         refused("a list has no `load_state_dict`", job, tmp_path, data=[1])
         refused("does not exist", job, tmp_path / "nowhere")
@@ -172,11 +174,35 @@ def test_what_goes_along(tmp_path):
         (folder / "mine.txt").touch()
         save(folder)
         left = {file.name for file in folder.iterdir()}
-        assert "mine.txt" in left and not left & {"model.safetensors", "optimizer.pt", "notes.md"}
+        assert {"mine.txt", "notes.md"} < left and not left & {"model.safetensors", "optimizer.pt"}
         with pytest.raises(CheckpointFixError, match="another program's"):
             save(tmp_path / "hub")
 
     on_ranks(1, work)
+
+
+def test_what_is_left_out_of_a_load_is_not_claimed(tmp_path):
+    def work():
+        pytorch.save(tmp_path, **(job := new_job(steps=1, precision="fp16")).parts)
+        pytorch.load(tmp_path, job.model, job.optimizers)
+        return said[-1].partition("Not compared: ")[2]
+
+    left_out = "data position (not loaded), scheduler (not loaded), loss scale (not loaded)"
+    assert on_ranks(1, work) == [left_out]
+
+
+def test_a_shard_in_extra_is_refused(tmp_path):
+    def work():
+        job = new_job("fsdp2")
+        with pytest.raises(CheckpointFixError, match="holds a DTensor"):
+            pytorch.save(tmp_path, job.model, extra={"average": job.model.state_dict()})
+
+    on_ranks(2, work)
+
+
+def test_a_refusal_without_a_process_group(tmp_path):
+    with pytest.raises(CheckpointFixError, match="does not exist"):
+        pytorch.load(tmp_path / "nowhere", Model())
 
 
 def test_pickles_are_restricted(tmp_path):

@@ -67,6 +67,9 @@ def test_state_by_index_must_fit(tmp_path):
         job, options = new_job(), {"scheduler": None, "data": None}
         params = list(job.model.parameters())
         fewer, turned = torch.optim.AdamW(params[1:]), torch.optim.AdamW(params[::-1])
+        other = torch.optim.lr_scheduler.StepLR(job.optimizers[0], 1)
+        refused("another kind or number of schedulers", job, tmp_path, scheduler=other, data=None)
+        refused("kind of optimizer", job, tmp_path, optimizer=torch.optim.SGD(params), **options)
         refused("keyed by index", job, tmp_path, optimizer=fewer, **options)
         refused("does not fit a parameter", job, tmp_path, optimizer=turned, **options)
 

@@ -155,17 +155,18 @@ def test_state_keeps_its_own_dtype_and_modules_their_extra_state(layout, tmp_pat
             self.seen = state
 
     def work():
+        torch.manual_seed(1)
         first, second = (Counting(2, 2, dtype=torch.bfloat16) for _ in range(2))
         optimizers = [torch.optim.SGD(model.parameters()) for model in (first, second)]
-        first.seen, master = (1, 2), torch.rand(2, 2)
+        first.seen, master = (1, torch.distributed.get_rank()), torch.rand(2, 2)
         optimizers[0].state[first.weight] = {"master": master, "phase": "warm"}
         pytorch.save(tmp_path, first, optimizers[0], layout=layout)
         pytorch.load(tmp_path, second, optimizers[1])
         state = optimizers[1].state[second.weight]
         assert torch.equal(state["master"], master) and state["phase"] == "warm"
-        assert second.seen == (1, 2) and is_verified()
+        assert second.seen == first.seen and is_verified()
 
-    on_ranks(1, work)
+    on_ranks(2, work)
 
 
 @pytest.mark.parametrize("stop", [0, 2, 3, 4])
@@ -191,6 +192,29 @@ def test_a_stateful_data_loader(stop, tmp_path):
 
     straight = on_ranks(1, lambda: train(1, False))[0]
     assert on_ranks(1, lambda: train(2, True))[0] == straight[stop:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_sampler_that_the_loop_tells_its_epoch(stop, workers, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def train(seed, resume):
+        torch.manual_seed(seed)
+        model, rows = nn.Sequential(nn.Linear(1, 4), nn.Dropout()), torch.arange(12.0)[:, None]
+        sampler, seen = torch.utils.data.DistributedSampler(rows), []
+        loader = StatefulDataLoader(rows, batch_size=2, sampler=sampler, num_workers=workers)
+        first = pytorch.load(tmp_path, model, data=loader).extra["epoch"] if resume else 0
+        for epoch in range(first, 3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                seen.append(model(batch).tolist())
+                if len(seen) == stop and not resume:
+                    pytorch.save(tmp_path, model, data=loader, extra={"epoch": epoch})
+        return seen
+
+    straight = on_ranks(2, lambda: train(1, False))
+    assert on_ranks(2, lambda: train(2, True)) == [seen[stop:] for seen in straight]
 
 
 def test_the_guard_names_what_a_load_has_lost(tmp_path):
