@@ -8,6 +8,8 @@ import torch
 from .components import FIRST_MOMENTS, MASTERS, OTHER_STATE, SECOND_MOMENTS
 
 _RATES = ("lr", "max_lr", "min_lr")
+# Nothing reads offload's classes from a group, and a load may bring them back as mere names.
+_NO_SETTINGS = ("params", *_RATES, "cpu_optimizer_cls", "gpu_optimizer_cls")
 _MOMENTS = {
     "exp_avg": FIRST_MOMENTS,
     "momentum_buffer": FIRST_MOMENTS,
@@ -74,9 +76,10 @@ class Slot(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         """A `step` is among them only where it is a copy, and not the counter itself."""
-        found = plain({k: v for k, v in self.group.items() if k not in ("params", *_RATES)})
-        if not found.get("step") or (self._counts_in_group and self.group is self.inner_group):
-            found.pop("step", None)
+        found = plain({k: v for k, v in self.group.items() if k not in _NO_SETTINGS})
+        step = found.pop("step", None)
+        if step and not (self._counts_in_group and self.group is self.inner_group):
+            found["step"] = int(step)  # It goes through a checkpoint as a float.
         return found
 
     @property

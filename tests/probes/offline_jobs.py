@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 from megatron_ckpt_fix import status
 from megatron_ckpt_fix.checkpoint.repair import repair
 from megatron_ckpt_fix.checkpoint.team import Team
+from megatron_ckpt_fix.parity.comparison import compare
+from megatron_ckpt_fix.parity.trace import Trace
 from megatron_ckpt_fix.selftest import machine
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 from megatron_ckpt_fix.selftest.scenarios import FULLY, SCENARIOS, Scenario, Shape
 from megatron_ckpt_fix.selftest.trial import _train
-from megatron_ckpt_fix.selftest.verdict import compare
 
 STOCK, FIXED = "all", ""
 STALE = "stale-weights-with-overlapped-gather,uninitialised-padding"
@@ -51,6 +53,12 @@ def verify_manifest(folder):
         validation.verify_integrity_manifest(str(folder))
 
 
+def outcome(healthy, candidate):
+    result = compare(healthy, candidate)
+    assert list(result.steps) == [5, 6, 7, 8]
+    return "drift" if result.mismatches else "exact"
+
+
 def main(folder, kept):
     machine.prepare("fused", False)
     status()
@@ -64,9 +72,14 @@ def main(folder, kept):
         (path,) = kept.glob(f"checkpoint-{name}.{saver}.*")
         return path
 
+    def train(disable, scenario, done, source, target):
+        trace = Path(tempfile.mkdtemp(dir=folder))
+        run(disable, _train, scenario, done, source, target, trace)
+        return Trace(trace)
+
     def resumed_by_stock(scenario, source):
         try:
-            return run(STOCK, _train, scenario, 4, 8, source, None)
+            return train(STOCK, scenario, range(4, 8), source, None)
         except RankFailed as error:
             return str(error)
 
@@ -78,14 +91,14 @@ def main(folder, kept):
         run(STOCK, verify_manifest, folder / name)
         traces = [resumed_by_stock(scenario, each) for each in (source, folder / name)]
         healthy = resumed_by_stock(scenario, saved(name, "fixed"))
-        verdicts[name] = [t if isinstance(t, str) else compare(healthy, t).outcome for t in traces]
+        verdicts[name] = [t if isinstance(t, str) else outcome(healthy, t) for t in traces]
 
-    run(FIXED, _train, GATED, 0, 6, None, folder / "gated")
-    run(STALE, _train, GATED, 0, 6, None, folder / "gated-stale")
+    train(FIXED, GATED, range(6), None, folder / "gated")
+    train(STALE, GATED, range(6), None, folder / "gated-stale")
     one_rank = dataclasses.replace(GATED, dp=1, overlap=False)
     run(FIXED, load_and_save, one_rank, folder / "gated", folder / "gated-dp1")
     two_ranks = Scenario("tp2", "fused", FULLY, tp=2, shape=GATED.shape)
-    run(FIXED, _train, two_ranks, 0, 2, None, folder / "tp2")
+    train(FIXED, two_ranks, range(2), None, folder / "tp2")
     staged = dataclasses.replace(two_ranks, tp=1, pp=2)
     run(FIXED, load_and_save, staged, folder / "tp2", folder / "pp2")
     run(STOCK, store_plain_tensors, folder / "tp2", folder / "tp2.pt")
