@@ -1,9 +1,5 @@
-from ..engine.fix import After, Before, Edit, Fix, Marker
-from ._places import distributed_optimizer, hybrid_optimizer
-
-_MIRRORED = Marker(
-    hybrid_optimizer("_sync_sub_optimizers_state_to_hdo"), "outer_group['step'] = step"
-)
+from ..engine.fix import After, Before, Edit, Fix
+from ._places import STEP_MIRRORED, distributed_optimizer
 
 FIX = Fix(
     name="offload-device-step-frozen",
@@ -26,7 +22,7 @@ FIX = Fix(
                 """,
                 uses=("offload.leave_step_to_device", "offload.require_step"),
             ),
-            unless=_MIRRORED,
+            unless=STEP_MIRRORED,
         ),
         Edit.of(
             After(
@@ -38,7 +34,7 @@ FIX = Fix(
                 """,
                 uses=("offload.device_step",),
             ),
-            unless=_MIRRORED,
+            unless=STEP_MIRRORED,
         ),
     ),
 )
