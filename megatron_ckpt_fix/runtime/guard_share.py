@@ -75,7 +75,9 @@ class Share:
         for _, name, slot in self._slots(parts):
             self._setup.add(f"offload {slot.group is not slot.inner_group}")
             self.add_fact(components.RATES, slot.rates, self._label(name))
-            self.add_fact(components.SETTINGS, slot.settings, self._label(name))
+            if "step" in (found := slot.settings):  # Where its value counts, it is among the steps.
+                found["step"] = "present"
+            self.add_fact(components.SETTINGS, found, self._label(name))
         if scheduler is not None:
             self.add_fact(components.SCHEDULER, live_state.plain(scheduler.state_dict()))
 
