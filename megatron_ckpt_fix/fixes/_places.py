@@ -1,6 +1,6 @@
 """Parts of Megatron that several fixes edit."""
 
-from ..engine.fix import Marker, Place
+from ..engine.fix import Place
 
 COMMON_STRATEGY = "megatron.core.dist_checkpointing.strategies.common"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
@@ -43,7 +43,3 @@ def scheduler(method: str) -> Place:
 
 SETTER = distributed_optimizer("_set_main_param_and_optimizer_states")
 BUCKET_SAVER = distributed_optimizer("sharded_param_state_dp_reshardable")
-# CPU offload writes the current step into its outer groups after each update.
-STEP_MIRRORED = Marker(
-    hybrid_optimizer("_sync_sub_optimizers_state_to_hdo"), "outer_group['step'] = step"
-)

@@ -1,5 +1,9 @@
-from ..engine.fix import After, Before, Edit, Fix
-from ._places import STEP_MIRRORED, distributed_optimizer
+from ..engine.fix import After, Before, Edit, Fix, Marker
+from ._places import distributed_optimizer, hybrid_optimizer
+
+_MIRRORED = Marker(
+    hybrid_optimizer("_sync_sub_optimizers_state_to_hdo"), "outer_group['step'] = step"
+)
 
 FIX = Fix(
     name="offload-device-step-frozen",
@@ -22,7 +26,7 @@ FIX = Fix(
                 """,
                 uses=("offload.leave_step_to_device", "offload.require_step"),
             ),
-            unless=STEP_MIRRORED,
+            unless=_MIRRORED,
         ),
         Edit.of(
             After(
@@ -34,7 +38,7 @@ FIX = Fix(
                 """,
                 uses=("offload.device_step",),
             ),
-            unless=STEP_MIRRORED,
+            unless=_MIRRORED,
         ),
     ),
 )

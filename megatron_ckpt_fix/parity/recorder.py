@@ -146,12 +146,20 @@ def _read_state(step: _Step, stage: str, parts: list[Any]) -> None:
     if stage == STATE:
         for number, slot in enumerate(groups.values()):
             facts.append((components.RATES, f" of group {number}", slot.rates))
-            facts.append((components.SETTINGS, f" of group {number}", slot.settings))
+            facts.append((components.SETTINGS, f" of group {number}", _settings(slot)))
         if (scheduler := participants.scheduler_of(parts)) is not None:
             facts.append((components.SCHEDULER, "", live_state.plain(scheduler.state_dict())))
     for component, owner, values in facts:
         for name, value in sorted(values.items()):
             step.add(stage, component, name + owner, json.dumps(value))
+
+
+def _settings(slot: Slot) -> dict[str, Any]:
+    """Without the current copy of the step that offload keeps from 0.21.0. A load may drop it."""
+    found = slot.settings
+    if slot.group is not slot.inner_group and found.get("step") == slot.step:
+        del found["step"]
+    return found
 
 
 def _gathers_late(model: torch.nn.Module) -> bool:

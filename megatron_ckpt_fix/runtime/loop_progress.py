@@ -15,7 +15,7 @@ _MOVING = ("finetune", "override_ckpt_iteration", "iterations_to_skip")
 
 class Progress(NamedTuple):
     iteration: int  # The number that are complete.
-    samples: int
+    samples: int | None
     may_be_moved: bool
 
 
@@ -23,12 +23,14 @@ def loop_progress() -> Progress | None:
     for module, frame in _loop_frames("train", "save_checkpoint"):
         names = frame.f_locals
         if module.startswith(_LM) and {"iteration", "args"} <= names.keys():
-            args = names["args"]
-            return Progress(names["iteration"], args.consumed_train_samples, _moves(args))
+            args, config = names["args"], names.get("cfg")
+            counts = names.get("train_state") or args  # From 0.21.0 they are not among the args.
+            sections = (getattr(config, name, None) for name in ("train", "checkpoint"))
+            return Progress(names["iteration"], _samples(counts), _moves(args, *sections))
         state: Any = names.get("global_state", names.get("state"))
         if module.startswith(_BRIDGE) and hasattr(state, "train_state"):
             counts = state.train_state
-            return Progress(counts.step, counts.consumed_train_samples, _moves(state.cfg.train))
+            return Progress(counts.step, _samples(counts), _moves(state.cfg.train))
     return None
 
 
@@ -38,7 +40,8 @@ def position(iteration: object, resumed: bool = False) -> dict[str, int]:
         return {"iteration": iteration} if isinstance(iteration, int) else {}
     if resumed and progress.may_be_moved:
         return {}
-    return {"iteration": progress.iteration, "samples": progress.samples}
+    samples = {} if progress.samples is None else {"samples": progress.samples}
+    return {"iteration": progress.iteration, **samples}
 
 
 def is_loop_loading() -> bool:
@@ -46,8 +49,12 @@ def is_loop_loading() -> bool:
     return any(_loop_frames("load_checkpoint", "_load_checkpoint_from_path"))
 
 
-def _moves(options: Any) -> bool:
-    return any(getattr(options, name, None) for name in _MOVING)
+def _samples(counts: Any) -> int | None:
+    return getattr(counts, "consumed_train_samples", None)
+
+
+def _moves(*options: Any) -> bool:
+    return any(getattr(each, name, None) for each in options for name in _MOVING)
 
 
 def _loop_frames(*functions: str) -> Iterator[tuple[str, FrameType]]:

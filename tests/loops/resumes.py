@@ -82,7 +82,8 @@ class Runs:
         return found.cause if found.mismatches else ""
 
     def check_verified(self, label):
-        assert (self.verdict(label), self.parity(label), self.warnings(label)) == (EXACT, "", [])
+        found = self.verdict(label), self.parity(label), self.warnings(label)
+        assert found == (EXACT, "", []), found
         (note,) = self.ranks(label)[0]["notes"]
         assert "resume verified: iteration 3, " in note and "RNG" in note.partition(". ")[0]
 
