@@ -32,7 +32,8 @@ DEFAULTS = f"""
 
 def datasets(sizes: list[int]) -> tuple[Any, None, None]:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(VOCABULARY, (sizes[0], SEQUENCE + 1), generator=generator), None, None
+    samples = 2 * sizes[0]  # Real datasets too hold more than is asked for.
+    return torch.randint(VOCABULARY, (samples, SEQUENCE + 1), generator=generator), None, None
 
 
 def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[Any, Callable[..., Any]]:

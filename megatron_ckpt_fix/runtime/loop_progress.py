@@ -24,7 +24,8 @@ def loop_progress() -> Progress | None:
         names = frame.f_locals
         if module.startswith(_LM) and {"iteration", "args"} <= names.keys():
             args, config = names["args"], names.get("cfg")
-            counts = names.get("train_state") or args  # From 0.21.0 they are not among the args.
+            # 0.21.0 counts in its train state. 0.20.1 has one too, but does not keep it current.
+            counts = names.get("train_state") if _samples(args) is None else args
             sections = (getattr(config, name, None) for name in ("train", "checkpoint"))
             return Progress(names["iteration"], _samples(counts), _moves(args, *sections))
         state: Any = names.get("global_state", names.get("state"))
