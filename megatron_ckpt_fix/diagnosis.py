@@ -15,8 +15,9 @@ from typing import NamedTuple
 from . import _activation
 from .engine import installed
 from .engine.fix import Fix, Outcome, State
-from .engine.plan import plan
+from .engine.plan import Plan, plan_all
 from .fixes import FIXES
+from .fixes._too_old import TOO_OLD
 
 _DISTRIBUTIONS = (
     "megatron-ckpt-fix",
@@ -57,13 +58,16 @@ def diagnose() -> Diagnosis:
             problems += _import_megatron()
         outcomes = _activation.apply_and_report()
     tree = installed.InstalledTree()
+    plans = plan_all(FIXES, tree, TOO_OLD)
     for fix in FIXES:
         in_loops_only = not any(module.startswith("megatron.core.") for module in fix.modules)
         if in_loops_only and outcomes[fix.name].state is State.PENDING:
-            outcomes[fix.name] = _from_source(fix, tree)
-    problems += [
-        f"{name} is {o.state.value}: {o.reason}" for name, o in outcomes.items() if o.reason
-    ]
+            outcomes[fix.name] = _from_source(fix, plans[fix.name], tree)
+    problems += dict.fromkeys(
+        o.reason if o.reason == TOO_OLD.reason else f"{name} is {o.state.value}: {o.reason}"
+        for name, o in outcomes.items()
+        if o.reason
+    )
     versions = {"python": platform.python_version()} | {n: _version(n) for n in _DISTRIBUTIONS}
     if core := sys.modules.get("megatron.core"):  # A checkout has no metadata, or another's.
         versions["megatron-core"] = getattr(core, "__version__", versions["megatron-core"])
@@ -83,11 +87,10 @@ def _unfixed_faults(versions: dict[str, str | None], tree: installed.InstalledTr
     ]
 
 
-def _from_source(fix: Fix, tree: installed.InstalledTree) -> Outcome:
+def _from_source(fix: Fix, found: Plan, tree: installed.InstalledTree) -> Outcome:
     """The state that a job will see. The training loops do not import without a GPU's packages."""
     if not any(tree.has_package(edit.changes[0].place.package) for edit in fix.edits):
         return Outcome(State.NOT_INSTALLED)
-    found = plan(fix, tree)
     return Outcome(State.APPLIED if found.state is State.PENDING else found.state, found.reason)
 
 

@@ -6,22 +6,20 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ._patched_trees import HOMES
 from .engine import transaction, undo
-from .engine.fix import State
+from .engine.fix import VENDORED, State
 from .engine.folder import Folder, TreeError, encode
 from .engine.plan import plan
 from .engine.series import format_series
 from .engine.stages import Stage, apply_fixes
 from .engine.vendor import Helpers
 from .fixes import FIXES
+from .fixes._too_old import TOO_OLD
 from .runtime.errors import CheckpointFixError
 from .runtime.report import warn
 
-_HELPERS = Helpers(
-    Path(__file__).with_name("runtime"),
-    "megatron.core.ckpt_fix",
-    apart=("megatron.bridge", "nvidia_resiliency_ext.checkpointing"),
-)
+_HELPERS = Helpers(Path(__file__).with_name("runtime"), f"{HOMES[0]}.{VENDORED}", apart=HOMES[1:])
 _PACKAGES = ("megatron.core", "megatron.training", *_HELPERS.apart)
 _BASES = (".", "src", "3rdparty/Megatron-LM")  # The last two are in a Megatron-Bridge checkout.
 
@@ -54,13 +52,21 @@ def find_tree(tree: Path) -> Folder:
 
 def check(folder: Folder, names: Collection[str]) -> list[Row]:
     with _opened(folder, finish=False):
-        return _rows(_stages(folder, names), "missing")
+        _, outdated = _without_outdated(folder)
+        return _rows(_stages(folder, names), "missing", outdated)
 
 
-def write_series(folder: Folder, names: Collection[str], output: Path) -> list[Row]:
+def write_series(
+    folder: Folder, names: Collection[str], output: Path, skip_unrecognised: bool = False
+) -> list[Row]:
     with _opened(folder, finish=False):
-        stages = _recognised(_stages(folder, names))
-        _warn_of_unsafe_subset(folder, stages)
+        if outdated := _without_outdated(folder)[1]:
+            raise TreeError(
+                f"an earlier megatron-ckpt-fix wrote {min(outdated)} into this tree. Upgrade it "
+                "first, by running `patch` without --output"
+            )
+        stages = _stages(folder, {*names, *_sharing_old_helpers(folder)})
+        _accept(folder, stages, skip_unrecognised)
     files = format_series(stages)
     existing = output / "series"
     if existing.exists() and existing.read_bytes() != encode(files["series"]):
@@ -73,14 +79,18 @@ def write_series(folder: Folder, names: Collection[str], output: Path) -> list[R
     return _rows(stages, "written")
 
 
-def patch(folder: Folder, names: Collection[str]) -> list[Row]:
+def patch(folder: Folder, names: Collection[str], skip_unrecognised: bool = False) -> list[Row]:
+    """Also upgrades whatever an earlier release of ours has put into the tree."""
     with _opened(folder, finish=True):
-        entries = [undo.still_there(entry, folder) for entry in undo.read_record(folder)]
-        stages = _recognised(_stages(folder, names))
-        _warn_of_unsafe_subset(folder, stages)
-        if any(stage.files for stage in stages):
+        upgraded = _sharing_old_helpers(folder)
+        entries, outdated = _without_outdated(folder)
+        if outdated:  # Their imports may have served other fixes too.
+            upgraded |= {entry.fix for entry in entries if entry.hunks} | outdated
+        stages = _stages(folder, {*names, *upgraded})
+        _accept(folder, stages, skip_unrecognised)
+        if outdated or any(stage.files for stage in stages):
             _commit(folder, entries + [undo.Entry.of(stage) for stage in stages], [])
-    return _rows(stages, "patched")
+    return _rows(stages, "patched", outdated)
 
 
 def reverse(folder: Folder, names: Collection[str]) -> list[Row]:
@@ -96,8 +106,8 @@ def reverse(folder: Folder, names: Collection[str]) -> list[Row]:
                 f"{left[0]} is in the tree, but not as this command wrote it. If it came from a "
                 "patch file, undo it with `git revert`, `git apply -R` or `patch -R -p1`"
             )
-        kept = _recognised(_stages(folder, recorded.keys() - set(names)))
-        _warn_of_unsafe_subset(folder, kept)
+        kept = _stages(folder, recorded.keys() - set(names))
+        _accept(folder, kept)
         _commit(folder, [undo.Entry.of(stage) for stage in kept], entries)
     undone = [Row(name, "reversed") for name in recorded if name in names]
     return undone + [Row(name, State.IN_SOURCE.value) for name in left if name not in recorded]
@@ -117,24 +127,42 @@ def _opened(folder: Folder, finish: bool) -> Iterator[None]:
 
 
 def _stages(folder: Folder, names: Collection[str]) -> list[Stage]:
-    return apply_fixes([fix for fix in FIXES if fix.name in names], folder, _HELPERS)
+    return apply_fixes([fix for fix in FIXES if fix.name in names], folder, _HELPERS, TOO_OLD)
 
 
-def _recognised(stages: list[Stage]) -> list[Stage]:
-    if unknown := [stage for stage in stages if stage.state is State.UNRECOGNISED]:
-        reasons = "; ".join(
-            f"{stage.fix.name} is unrecognised: {stage.reason}" for stage in unknown
+def _without_outdated(folder: Folder) -> tuple[list[undo.Entry], set[str]]:
+    """Takes an earlier release's own lines out. Gives the rest of the record, and their fixes."""
+    entries = [undo.still_there(entry, folder) for entry in undo.read_record(folder)]
+    recorded = {entry.fix for entry in entries}
+    outdated = undo.take_back_outdated(entries, folder, lambda bare: _stages(bare, recorded))
+    rest = [entry._replace(hunks=[]) if entry in outdated else entry for entry in entries]
+    return rest, {entry.fix for entry in outdated}
+
+
+def _sharing_old_helpers(folder: Folder) -> set[str]:
+    """The helpers import each other, so those of two releases must never be mixed."""
+    if not _HELPERS.are_outdated(folder):
+        return set()
+    return {fix.name for fix in FIXES if any(change.uses for change in plan(fix, folder).present)}
+
+
+def _accept(folder: Folder, stages: list[Stage], skip_unrecognised: bool = False) -> None:
+    unknown = [stage for stage in stages if stage.state is State.UNRECOGNISED]
+    if any(stage.reason == TOO_OLD.reason for stage in unknown):
+        raise TreeError(f"{TOO_OLD.reason}. Nothing was changed")
+    if unknown and not skip_unrecognised:
+        reasons = "; ".join(f"{each.fix.name} is unrecognised: {each.reason}" for each in unknown)
+        raise TreeError(
+            f"{reasons}. Nothing was changed. To apply the other fixes, add --skip-unrecognised"
         )
-        raise TreeError(f"{reasons}. Nothing was changed")
-    return stages
-
-
-def _warn_of_unsafe_subset(folder: Folder, stages: list[Stage]) -> None:
     safe = State.IN_SOURCE, State.FIXED_UPSTREAM
-    for stage in stages:
+    for stage in (stage for stage in stages if stage not in unknown):
         for needed in (fix for fix in FIXES if fix.name in stage.fix.needs):
-            if plan(needed, folder).state not in safe:
-                warn(f"without {needed.name}, {stage.fix.name} turns a crash into silent drift")
+            if stage.state is not State.FIXED_UPSTREAM and plan(needed, folder).state not in safe:
+                warn(
+                    f"without {needed.name}, {stage.fix.name} turns a crash into silent drift, or "
+                    "has no effect"
+                )
 
 
 def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry]) -> None:
@@ -152,10 +180,10 @@ def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry])
     transaction.commit(folder.root, changes)
 
 
-def _rows(stages: list[Stage], pending: str) -> list[Row]:
+def _rows(stages: list[Stage], pending: str, outdated: Collection[str] = ()) -> list[Row]:
     return [
         Row(stage.fix.name, pending, ", ".join(stage.files))
-        if stage.files
+        if stage.files or (stage.fix.name in outdated and stage.state is not State.UNRECOGNISED)
         else Row(stage.fix.name, stage.state.value, stage.reason)
         for stage in stages
     ]

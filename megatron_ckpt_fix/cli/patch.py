@@ -23,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", type=Path, metavar="DIR", help="write a patch series there instead"
     )
     parser.add_argument("--only", action="append", metavar="FIX[,FIX]", help="just these fixes")
+    parser.add_argument(
+        "--skip-unrecognised",
+        action="store_true",
+        help="leave out each fix that does not fit this tree, and the fixes that need it",
+    )
     add_json_flag(parser)
 
 
@@ -38,9 +43,9 @@ def run(options: argparse.Namespace) -> int:
     elif options.reverse:
         rows = patching.reverse(folder, names)
     elif options.output:
-        rows = patching.write_series(folder, names, options.output)
+        rows = patching.write_series(folder, names, options.output, options.skip_unrecognised)
     else:
-        rows = patching.patch(folder, names)
+        rows = patching.patch(folder, names, options.skip_unrecognised)
 
     problems = [f"{row.fix}: {row.detail}" for row in rows if row.state == "unrecognised"]
     if options.json:
@@ -49,9 +54,10 @@ def run(options: argparse.Namespace) -> int:
     elif rows:
         print_table(("fix", "state"), ((row.fix, row.state) for row in rows))
         for problem in problems:
-            print(f"\nProblem: {problem}")
+            print(f"\n{'Skipped' if options.skip_unrecognised else 'Problem'}: {problem}")
     elif options.reverse:
         print("Nothing to reverse.")
     else:
         print("No fix applies to this tree. Patch the megatron-core that it runs on.")
-    return 1 if any(row.state in ("missing", "unrecognised") for row in rows) else 0
+    failing = ("missing",) if options.skip_unrecognised else ("missing", "unrecognised")
+    return 1 if any(row.state in failing for row in rows) else 0

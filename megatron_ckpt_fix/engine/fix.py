@@ -7,6 +7,8 @@ expression or any block, and a block that it leaves out (such as `else`) is not 
 import enum
 from typing import NamedTuple
 
+VENDORED = "ckpt_fix"  # The package in which a patched tree carries the helpers.
+
 
 class State(enum.Enum):
     PENDING = "pending"
@@ -37,6 +39,14 @@ class Place(NamedTuple):
         return f"{self.module}.{self.function}"
 
 
+class Passage(NamedTuple):
+    """Statements that make up a fault. If they differ, the tree may have a repair of its own."""
+
+    place: Place
+    statements: tuple[str, ...]
+    only_here: tuple[str, ...] = ()  # Variables that no other statement of the function may set.
+
+
 class Change(NamedTuple):
     place: Place
     anchor: str  # One statement, which must occur exactly once in the function.
@@ -44,6 +54,7 @@ class Change(NamedTuple):
     uses: tuple[str, ...] = ()  # Helpers that the code calls, as "module.name".
     inside: str = ""  # The statement whose body holds the anchor, where that is ambiguous.
     given: str = ""  # A statement that the function must hold as well, for the code to fit.
+    passages: tuple[Passage, ...] = ()  # For code that would harm a tree without the fault.
 
 
 class Replace(Change):
@@ -68,11 +79,12 @@ class Marker(NamedTuple):
     place: Place
     pattern: str
     inside: str = ""
-    absent: bool = False  # It is their absence from the module that shows it.
+    # It is their absence that shows it: from the function, or if that is gone, from the module.
+    absent: bool = False
 
     @classmethod
     def lacks(cls, place: Place) -> "Marker":
-        """The tree has no such function, or not even the module."""
+        """The tree has no such function, under any name, or not even the module."""
         return cls(place, "...", absent=True)
 
 
@@ -81,10 +93,18 @@ class Edit(NamedTuple):
 
     changes: tuple[Change, ...]
     unless: tuple[Marker, ...] = ()
+    former: tuple[Change, ...] = ()  # What earlier releases of ours wrote into trees instead.
 
     @classmethod
     def of(cls, *changes: Change, unless: Marker | None = None) -> "Edit":
         return cls(changes, (unless,) if unless else ())
+
+
+class TooOld(NamedTuple):
+    """A tree that shows all these signs gets no fix at all."""
+
+    signs: tuple[Marker, ...]
+    reason: str
 
 
 class Fix(NamedTuple):
@@ -93,7 +113,7 @@ class Fix(NamedTuple):
     cause: str
     upstream: str
     edits: tuple[Edit, ...]
-    needs: tuple[str, ...] = ()  # Without these, it turns a crash into silent drift.
+    needs: tuple[str, ...] = ()  # Without these it does nothing, or makes a crash a silent drift.
 
     @property
     def modules(self) -> set[str]:

@@ -21,6 +21,12 @@ class Folder:
         self._bases = bases
         self._written: dict[str, str | None] = {}
 
+    def copy(self) -> "Folder":
+        """For changes that are only tried out."""
+        other = Folder(self.root, self._bases)
+        other._written = dict(self._written)
+        return other
+
     def has_package(self, package: str) -> bool:
         return package in self._bases
 

@@ -21,13 +21,22 @@ def find_function(tree: ast.Module, name: str) -> Function | None:
     return scope if isinstance(scope, Function) else None
 
 
+def all_functions(tree: ast.Module | ast.ClassDef) -> Iterator[tuple[str, Function]]:
+    """Each "function" and "Class.method"."""
+    for node in tree.body:
+        if isinstance(node, Function):
+            yield node.name, node
+        elif isinstance(node, ast.ClassDef):
+            yield from ((f"{node.name}.{name}", each) for name, each in all_functions(node))
+
+
 def find_statements(function: Function, pattern: str, inside: str = "") -> list[ast.stmt]:
     """The first statement of each run of statements that matches the pattern."""
-    wanted = _parse(pattern)
+    wanted = parse(pattern)
     return [
         block[start]
         for owner, field, block in _all_blocks(function)
-        if not inside or (field == "body" and _matches(_parse(inside)[0], owner))
+        if not inside or (field == "body" and _matches(parse(inside)[0], owner))
         for start in range(len(block) - len(wanted) + 1)
         if type(block[start]) is type(wanted[0]) or _is_wildcard(wanted)
         if all(map(_matches, wanted, block[start : start + len(wanted)]))
@@ -35,7 +44,7 @@ def find_statements(function: Function, pattern: str, inside: str = "") -> list[
 
 
 @functools.cache
-def _parse(pattern: str) -> list[ast.stmt]:
+def parse(pattern: str) -> list[ast.stmt]:
     return ast.parse(textwrap.dedent(pattern)).body
 
 

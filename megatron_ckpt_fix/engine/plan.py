@@ -1,9 +1,10 @@
 """Judges a fix against a tree's source: is it needed, and which lines change?"""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from .fix import Change, Edit, Fix, Marker, State
+from . import fit, names
+from .fix import Change, Edit, Fix, Marker, Place, Replace, State, TooOld
 from .rewrite import Source, Splice
 
 
@@ -30,42 +31,45 @@ class Plan(NamedTuple):
     reason: str = ""
 
 
+class _Misfit(Exception):
+    """Says why an edit fits nowhere."""
+
+
+def plan_all(fixes: Sequence[Fix], tree: Tree, too_old: TooOld | None = None) -> dict[str, Plan]:
+    """A fix is unrecognised too if the whole tree is, or if a fix that it needs is."""
+    plans = _refusals(fixes, tree, too_old) if too_old else {}
+    plans = {fix.name: plans.get(fix.name) or plan(fix, tree) for fix in fixes}
+    for fix in fixes:
+        for needed in plans.keys() & fix.needs:
+            if plans[fix.name].steps and plans[needed].state is State.UNRECOGNISED:
+                reason = f"it needs {needed}, which is unrecognised"
+                plans[fix.name] = Plan(State.UNRECOGNISED, (), plans[fix.name].present, reason)
+    return plans
+
+
 def plan(fix: Fix, tree: Tree) -> Plan:
     """One edit that fits nowhere makes the whole fix unrecognised."""
     steps: list[Step] = []
     present: list[Change] = []
+    problems = []
     for edit in fix.edits:
         if not tree.has_package(edit.changes[0].place.package):
             continue
         if any(_shows(tree, marker) for marker in edit.unless if not marker.absent):
             continue
-        carried = (c for c in edit.changes if _shows(tree, Marker(c.place, c.code, c.inside)))
-        if done := next(carried, None):
-            present.append(done)
-        elif any(_shows(tree, marker) for marker in edit.unless if marker.absent):
-            continue  # Only now, since our own change may have taken those statements away.
-        elif located := _locate(edit, tree.source):
-            steps += located
-        else:
-            return Plan(State.UNRECOGNISED, reason=_why_not(edit, tree))
+        earlier = [*present, *(step.change for step in steps)]
+        try:
+            if carried := _carried(edit, tree, earlier):
+                present.append(carried)
+            # Only now, since our own change may have taken the feature's statements away.
+            elif not _lacks_feature(edit, fix, tree):
+                steps += _locate(edit, tree, earlier)
+        except _Misfit as misfit:
+            problems.append(str(misfit))
+    if problems:
+        return Plan(State.UNRECOGNISED, (), tuple(present), problems[0])
     state = State.PENDING if steps else State.IN_SOURCE if present else State.FIXED_UPSTREAM
     return Plan(state, tuple(steps), tuple(present))
-
-
-def _shows(tree: Tree, marker: Marker) -> bool:
-    source = tree.source(marker.place.module)
-    if source is None:
-        return marker == Marker.lacks(marker.place) and not tree.has_module(marker.place.module)
-    return bool(source.find(marker.place.function, marker.pattern, marker.inside)) != marker.absent
-
-
-def _locate(edit: Edit, source_of: Callable[[str], Source | None]) -> list[Step]:
-    for change in edit.changes:
-        source = source_of(change.place.module)
-        span = source and source.span(change.place.function)
-        if source and span and (splices := source.splices_for(change)):
-            return [Step(change, span, splice) for splice in splices]
-    return []
 
 
 def unparsable(modules: Iterable[str], tree: Tree) -> Plan | None:
@@ -76,17 +80,104 @@ def unparsable(modules: Iterable[str], tree: Tree) -> Plan | None:
     return None
 
 
-def _why_not(edit: Edit, tree: Tree) -> str:
+def _refusals(fixes: Sequence[Fix], tree: Tree, too_old: TooOld) -> dict[str, Plan]:
+    package = too_old.signs[0].place.package
+    if not (tree.has_package(package) and all(_shows(tree, sign) for sign in too_old.signs)):
+        return {}
+    namespace = package.partition(".")[0]
+    affected = (fix for fix in fixes if any(m.startswith(f"{namespace}.") for m in fix.modules))
+    return {fix.name: Plan(State.UNRECOGNISED, reason=too_old.reason) for fix in affected}
+
+
+def _shows(tree: Tree, marker: Marker) -> bool:
+    source = tree.source(marker.place.module)
+    if source is None:
+        return marker == Marker.lacks(marker.place) and not tree.has_module(marker.place.module)
+    found = bool(source.find(marker.place.function, marker.pattern, marker.inside))
+    if marker.absent and not source.function(marker.place.function):  # Perhaps it was renamed.
+        found = marker != Marker.lacks(marker.place) and bool(source.holders(marker.pattern))
+    return found != marker.absent
+
+
+def _lacks_feature(edit: Edit, fix: Fix, tree: Tree) -> bool:
+    """Not so if the function is gone, but the faulty statement lives on in another."""
+    shown = [marker for marker in edit.unless if marker.absent and _shows(tree, marker)]
+    for change in edit.changes:
+        source = tree.source(change.place.module)
+        if source and shown == [Marker.lacks(change.place)]:
+            known = {other.place.function for each in fix.edits for other in each.changes}
+            if holders := source.holders(change.anchor, change.given) - known:
+                raise _Misfit(f"{_where(change.place)} seems to be called {min(holders)} now")
+    return bool(shown)
+
+
+def _carried(edit: Edit, tree: Tree, earlier: list[Change]) -> Change | None:
+    for change in (*edit.changes, *edit.former):
+        source = tree.source(change.place.module)
+        if source and (found := source.find(change.place.function, change.code, change.inside)):
+            if problem := _name_problem(change, source, found[0].lineno, earlier):
+                raise _Misfit(f"{_where(change.place)} carries the fix, but {problem}")
+            return change
+    return None
+
+
+def _locate(edit: Edit, tree: Tree, earlier: list[Change]) -> list[Step]:
+    problems: list[str] = []
+    for change in edit.changes:
+        source = tree.source(change.place.module)
+        span = source and source.span(change.place.function)
+        if source and span and (splices := source.splices_for(change)):
+            if not (found := _problems(change, source, splices, tree, earlier)):
+                return [Step(change, span, splice) for splice in splices]
+            problems += found
+    raise _Misfit(problems[0] if problems else _why_not_found(edit, tree))
+
+
+def _problems(
+    change: Change, source: Source, splices: list[Splice], tree: Tree, earlier: list[Change]
+) -> list[str]:
+    found = [(change.place, _name_problem(change, source, s.start + 1, earlier)) for s in splices]
+    found += [
+        (passage.place, fit.passage_problem(passage, tree.source(passage.place.module)))
+        for passage in change.passages
+    ]
+    if _is_there_in_another_form(change, source, earlier):
+        found.append((change.place, "has another version of this fix"))
+    return [f"{_where(place)} {problem}" for place, problem in found if problem]
+
+
+def _name_problem(change: Change, source: Source, line: int, earlier: list[Change]) -> str:
+    codes = (other.code for other in earlier if other.place == change.place)
+    return fit.name_problem(change, source, line, set().union(*map(names.bound_by, codes)))
+
+
+def _is_there_in_another_form(change: Change, source: Source, earlier: list[Change]) -> bool:
+    """The function calls the helpers already, so an insertion would run them twice."""
+    explained = {use for other in earlier if other.place == change.place for use in other.uses}
+    helpers = [use.partition(".")[2] for use in change.uses if use not in explained]
+    function = source.function(change.place.function)
+    if isinstance(change, Replace) or not (helpers and function):
+        return False
+    return all(name in source.text and name in names.read_in(function) for name in helpers)
+
+
+def _why_not_found(edit: Edit, tree: Tree) -> str:
     for change in edit.changes:
         source = tree.source(change.place.module)
         if source and source.span(change.place.function):
             anchor = change.anchor.strip().splitlines()[0]
-            where = f"{change.place.function} in {_file(change.place.module)}"
-            return f"{where} does not hold `{anchor}` exactly once, on lines of its own"
+            wanted = f"`{anchor}` exactly once, on lines of its own"
+            if change.given:
+                wanted += f", together with `{change.given.strip().splitlines()[0]}`"
+            return f"{_where(change.place)} does not hold {wanted}"
     module, function = edit.changes[0].place
     if tree.source(module):
         return f"{_file(module)} does not define {function} exactly once"
     return f"the source file {_file(module)} cannot be found"
+
+
+def _where(place: Place) -> str:
+    return f"{place.function} in {_file(place.module)}"
 
 
 def _file(module: str) -> str:

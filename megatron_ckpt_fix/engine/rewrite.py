@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .fix import After, Before, Change, ReplaceEvery
-from .match import Function, find_function, find_statements
+from .match import Function, all_functions, find_function, find_statements
 from .outline import parse_function
 
 
@@ -65,6 +65,15 @@ class Source:
     def find(self, function: str, pattern: str, inside: str = "") -> list[ast.stmt]:
         node = self.function(function)
         return find_statements(node, pattern, inside) if node else []
+
+    def holders(self, *patterns: str) -> set[str]:
+        """The functions of the module that hold all these statements."""
+        functions = () if self.syntax_error() else all_functions(self.tree)
+        return {
+            name
+            for name, node in functions
+            if all(find_statements(node, pattern) for pattern in patterns if pattern)
+        }
 
     def splices_for(self, change: Change) -> list[Splice]:
         """Where the change goes, if its anchor is unambiguous and has its lines to itself."""

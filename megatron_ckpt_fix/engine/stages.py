@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .fix import Fix, State
+from .fix import Fix, State, TooOld
 from .folder import Folder
-from .plan import Plan, plan, unparsable
+from .plan import Plan, plan_all, unparsable
 from .rewrite import Source, Splice, rewrite
 from .vendor import Helpers
 
@@ -30,18 +30,25 @@ class Stage(NamedTuple):
     hunks: list[Hunk]
 
 
-def apply_fixes(fixes: Sequence[Fix], folder: Folder, helpers: Helpers) -> list[Stage]:
+def apply_fixes(
+    fixes: Sequence[Fix], folder: Folder, helpers: Helpers, too_old: TooOld | None = None
+) -> list[Stage]:
     """Every splice is found in the tree as it was, just as the live delivery finds it."""
     relevant = [
         fix
         for fix in fixes
         if any(folder.has_package(e.changes[0].place.package) for e in fix.edits)
     ]
-    plans = [unparsable(fix.modules, folder) or plan(fix, folder) for fix in relevant]
+    plans = plan_all(relevant, folder, too_old)
+    broken = {fix.name: unparsable(fix.modules, folder) for fix in relevant}
     sources = {m: s for fix in relevant for m in fix.modules if (s := folder.source(m))}
     taken: dict[str, list[Splice]] = defaultdict(list)
     stages = []
-    for fix, found in zip(relevant, plans, strict=True):
+    for fix in relevant:
+        found = broken[fix.name] or plans[fix.name]
+        if found.state is State.UNRECOGNISED:
+            stages.append(Stage(fix, found.state, found.reason, {}, []))
+            continue
         texts, hunks = {}, []
         for module, function, splice in _splices(found, sources, helpers):
             if splice not in taken[module]:

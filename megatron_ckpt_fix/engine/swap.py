@@ -1,34 +1,83 @@
-"""Finds the function object behind a name, and compiles new code that fits into it."""
+"""Compiles new code for the functions of one module, and swaps it in and out."""
 
 import __future__
 
-import inspect
 import linecache
 from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .plan import Step
+from .rewrite import rewrite, split_lines
+from .wrappers import reachable_functions
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
+_ABSENT = object()
 
 
-def call_chain(module: ModuleType, name: str) -> list[FunctionType]:
-    """The functions that a call of "function" or "Class.method" runs, outermost first."""
-    target: object = module
-    for part in name.split("."):
-        own = getattr(target, "__dict__", {})  # Far quicker, and this runs at each save and load.
-        target = own[part] if part in own else inspect.getattr_static(target, part, None)
-    chain: list[object] = []
-    while target is not None and not any(target is seen for seen in chain):
-        chain.append(target)
-        inner = getattr(target, "__wrapped__", None)
-        # A replacement may borrow the name with `functools.wraps`, and never call the original.
-        if inner is not None and type(target) is FunctionType and not _refers_to(target, inner):
-            break
-        target = inner
-    return [link for link in chain if type(link) is FunctionType]
+class _Original(NamedTuple):
+    name: str
+    code: CodeType
 
 
-def compile_function(
-    lines: list[str], span: range, name: str, filename: str, stock: CodeType
-) -> CodeType:
+class PatchedModule:
+    """Stands for a module's text. A reload makes new functions, and the old ones live on."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._steps: list[Step] = []
+        self._originals: dict[FunctionType, _Original] = {}
+        self._ours: dict[FunctionType, CodeType] = {}
+        self._hidden: dict[str, Any] = {}  # What the helpers' names meant before.
+
+    def function(self, module: ModuleType, step: Step) -> FunctionType | None:
+        """The function that the step's source lines define, if its name still leads to it."""
+        for function in reachable_functions(module, step.change.place.function):
+            code = function.__code__
+            if code is self._ours.get(function):
+                code = self._originals[function].code
+            if (code.co_filename, code.co_firstlineno) == (module.__file__, step.span.start + 1):
+                return function
+        return None
+
+    def install(self, module: ModuleType, steps: list[Step], helpers: dict[str, object]) -> None:
+        """Afterwards the module has exactly these steps and helpers."""
+        by_name = {step.change.place.function: step for step in steps}
+        is_current = steps == self._steps
+        for name, step in by_name.items():
+            function = self.function(module, step)
+            if function and function.__code__ is not self._ours.get(function):
+                self._originals[function], is_current = _Original(name, function.__code__), False
+        space = vars(module)
+        for name, helper in helpers.items():
+            if space.get(name) is not helper:
+                self._hidden[name], space[name] = space.get(name, _ABSENT), helper
+        if not is_current:
+            self._swap(module, steps, by_name)
+        for name in self._hidden.keys() - helpers.keys():
+            if (before := self._hidden.pop(name)) is _ABSENT:
+                space.pop(name, None)
+            else:
+                space[name] = before
+
+    def _swap(self, module: ModuleType, steps: list[Step], by_name: dict[str, Step]) -> None:
+        lines = split_lines(rewrite(self._text, [step.splice for step in steps]))
+        # The brackets tell tools such as coverage that this is no file.
+        filename = f"<{module.__file__} (patched in memory)>"
+        # Tracebacks, debuggers and `inspect` then show the lines that run.
+        linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+        ours = {}
+        for function, (name, stock) in self._originals.items():
+            if function.__code__ is not stock and function.__code__ is not self._ours.get(function):
+                continue  # Someone else has swapped it since.
+            if name in by_name:
+                ours[function] = _compile(
+                    lines, _moved(by_name[name].span, steps), name, filename, stock
+                )
+            function.__code__ = ours.get(function, stock)
+        self._steps, self._ours = steps, ours
+
+
+def _compile(lines: list[str], span: range, name: str, filename: str, stock: CodeType) -> CodeType:
     """Compile one function out of a module's lines, at its own line numbers."""
     owner, _, function = name.rpartition(".")
     # The class statement gives a method its `super()` cell and its mangled names.
@@ -38,21 +87,13 @@ def compile_function(
     return _nested_code(_nested_code(code, owner) if owner else code, function)
 
 
-def register_source(filename: str, lines: list[str]) -> None:
-    """Tracebacks, debuggers and `inspect` then show the lines that run."""
-    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
-
-
-def _refers_to(function: FunctionType, value: object) -> bool:
-    held = [function.__globals__.get(name) for name in function.__code__.co_names]
-    held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        try:
-            held.append(cell.cell_contents)
-        except ValueError:  # Not assigned yet.
-            continue
-    return any(item is value for item in held)
-
-
 def _nested_code(code: CodeType, name: str) -> CodeType:
     return next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+
+
+def _moved(span: range, steps: list[Step]) -> range:
+    """Where a function's lines are once the steps have been taken."""
+    splices = {step.splice for step in steps}
+    above = sum(splice.growth for splice in splices if splice.start <= span.start)
+    within = sum(splice.growth for splice in splices if span.start < splice.start <= span.stop)
+    return range(span.start + above, span.stop + above + within)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .folder import Folder, TreeError, encode
@@ -87,6 +87,29 @@ def take_back(entries: list[Entry], folder: Folder) -> None:
             folder.write(path, before)
     for path, each in splices.items():
         folder.write(path, rewrite(folder.read(path) or "", each))
+
+
+def take_back_outdated(
+    entries: list[Entry], folder: Folder, stages_for: Callable[[Folder], list[Stage]]
+) -> list[Entry]:
+    """Takes back the entries that hold lines which this release would not write into the tree."""
+    bare = folder.copy()
+    try:
+        take_back([entry._replace(helpers={}) for entry in entries], bare)
+    except TreeError:  # Someone has edited our lines, so the fixes are judged as they stand.
+        return []
+    current = {_edit_of(hunk) for stage in stages_for(bare) for hunk in stage.hunks}
+    outdated = [
+        entry
+        for entry in entries
+        if any(hunk.function and _edit_of(hunk) not in current for hunk in entry.hunks)
+    ]
+    take_back([entry._replace(helpers={}) for entry in outdated], folder)
+    return outdated
+
+
+def _edit_of(hunk: Hunk) -> tuple[str, ...]:
+    return hunk.path, hunk.function, *_bare(hunk.added)
 
 
 def still_there(entry: Entry, folder: Folder) -> Entry:

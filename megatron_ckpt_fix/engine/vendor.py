@@ -30,6 +30,16 @@ class Helpers(NamedTuple):
                 files[folder.path_of(f"{self.package}.{module}")] = ours.text
         return files
 
+    def are_outdated(self, folder: Folder) -> bool:
+        """Whether the tree carries a helper that differs from ours."""
+        copies = [self, *(self.for_module(f"{package}.") for package in self.apart)]
+        return any(
+            not _is_same(_read(file), theirs)
+            for file in self.origin.glob("*.py")
+            for each in copies
+            if (theirs := folder.source(f"{each.package}.{file.stem}"))
+        )
+
     def _with_imports(self, modules: set[str]) -> set[str]:
         found = modules | {"__init__"} if modules else set()
         for module in modules:

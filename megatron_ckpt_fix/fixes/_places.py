@@ -1,6 +1,6 @@
 """Parts of Megatron that several fixes edit."""
 
-from ..engine.fix import Place
+from ..engine.fix import Marker, Place
 
 COMMON_STRATEGY = "megatron.core.dist_checkpointing.strategies.common"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
@@ -41,5 +41,23 @@ def scheduler(method: str) -> Place:
     return Place("megatron.core.optimizer_param_scheduler", f"OptimizerParamScheduler.{method}")
 
 
+# How the distributed optimizer of 0.13.1 loads its parameter groups.
+GROUPS_PAIRED_IN_ORDER = (
+    "state_dict_param_groups = "
+    "[... for idx, group in enumerate(state_dict['optimizer']['param_groups'])]"
+)
+# Where the gather of the whole state begins. 0.13.1 holds the first twice, once for its FSDP.
+GATHER_STARTS = (
+    "state = {'buckets_coalesced': True}",
+    "assert self.data_parallel_group_gloo is not None",
+)
 SETTER = distributed_optimizer("_set_main_param_and_optimizer_states")
 BUCKET_SAVER = distributed_optimizer("sharded_param_state_dp_reshardable")
+# Up to 0.14.0 the format that stores whole buckets is `fully_sharded_bucket_space`.
+OLD_BUCKET_SAVER = distributed_optimizer("sharded_param_state_fs_bucket_space")
+
+
+def without_format(name: str) -> Marker:
+    """The distributed optimizer does not offer it."""
+    dispatch = f"if sharding_type == {name!r}: ..."
+    return Marker(distributed_optimizer("sharded_state_dict"), dispatch, absent=True)

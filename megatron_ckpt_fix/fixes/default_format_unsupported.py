@@ -1,5 +1,8 @@
-from ..engine.fix import After, Edit, Fix, Marker, Place
+from ..engine.fix import After, Edit, Fix, Marker, Passage, Place
 from ._places import distributed_optimizer
+
+_DESCRIBE = distributed_optimizer("sharded_state_dict")
+_DEFAULT = "sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')"
 
 FIX = Fix(
     name="default-format-unsupported",
@@ -11,13 +14,15 @@ FIX = Fix(
     edits=(
         Edit.of(
             After(
-                distributed_optimizer("sharded_state_dict"),
-                anchor="sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')",
+                _DESCRIBE,
+                anchor=_DEFAULT,
                 code="""
                     metadata = metadata or {}
                     sharding_type = supported_format(sharding_type, metadata)
                 """,
                 uses=("formats.supported_format",),
+                # A tree that picks a format of its own must go on finding its checkpoints.
+                passages=(Passage(_DESCRIBE, (_DEFAULT,), only_here=("sharding_type",)),),
             ),
             unless=Marker(
                 Place(

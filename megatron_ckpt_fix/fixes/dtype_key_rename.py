@@ -2,7 +2,9 @@ from ..engine.fix import After, Edit, Fix, Marker, Replace
 from ._places import LOAD, distributed_optimizer
 
 _OLD_SPELLING = Marker(
-    distributed_optimizer("_back_compat_normalize_loaded_dtype_keys"), "...", absent=True
+    distributed_optimizer("sharded_state_dict"),
+    "self._checkpoint_version_for_load = ...",
+    absent=True,
 )
 
 FIX = Fix(

@@ -9,6 +9,7 @@ FIX = Fix(
     "names and offsets.",
     upstream="Present in 0.21.0. From 0.17.1 the optional `integrity.json` notices it, by reading "
     "the whole checkpoint again on one rank.",
+    needs=("checkpoint-read-unchecked",),
     edits=(
         Edit.of(
             After(

@@ -1,7 +1,30 @@
-from ..engine.fix import After, Before, Edit, Fix, Marker
-from ._places import LOAD, distributed_optimizer
+from ..engine.fix import After, Before, Edit, Fix, Marker, Passage
+from ._places import LOAD, distributed_optimizer, without_format
 
 _SAVER = distributed_optimizer("sharded_param_state_fully_reshardable")
+_NO_SUCH_FORMAT = without_format("fully_reshardable")
+# The padding must come off exactly once, so a tree that deals with it anywhere is left alone.
+_FAULT = (
+    Passage(
+        _SAVER,
+        statements=(
+            "world_tensors = dp_zero_state_dict[gbuf_idx][dtype]",
+            "for model_param, (param_world_start, param_world_end, _) in "
+            "buffer.param_index_map.items(): ...",
+            "state_ten = world_tensors[state_key][param_world_start:param_world_end]",
+        ),
+        only_here=("world_tensors", "param_world_start", "param_world_end"),
+    ),
+    Passage(
+        distributed_optimizer("get_parameter_state_dp_zero"),
+        statements=(
+            "offset_in_world_tensors = 0",
+            "offset_in_world_tensors += gbuf_world_numel_unpadded",
+            "gbuf_world_numel_unpadded = self.buffers[gbuf_idx].buckets[bucket_idx].numel_unpadded",
+        ),
+        only_here=("offset_in_world_tensors", "gbuf_world_numel_unpadded"),
+    ),
+)
 _MERGE = "merge(common_state_dict, loaded_state_dict)"
 _USES = ("shifted_state.refuse_shifted_state",)
 _CHECK = """
@@ -18,19 +41,22 @@ FIX = Fix(
     "The damage is on disk, so the load of such a checkpoint is refused.",
     upstream="The save is repaired in 0.20.1. No release notices a damaged checkpoint.",
     edits=(
-        Edit.of(
-            After(
-                _SAVER,
-                anchor="replica_id = sharded_metadata.replica_id",
-                code="""
-                    # The world tensors leave out the padding at the end of each bucket.
-                    padding = padding_before(buffer, model_param)
-                    param_world_start -= padding
-                    param_world_end -= padding
-                """,
-                uses=("buckets.padding_before",),
+        Edit(
+            changes=(
+                After(
+                    _SAVER,
+                    anchor="replica_id = sharded_metadata.replica_id",
+                    code="""
+                        # The world tensors leave out the padding at the end of each bucket.
+                        padding = padding_before(buffer, model_param)
+                        param_world_start -= padding
+                        param_world_end -= padding
+                    """,
+                    uses=("buckets.padding_before",),
+                    passages=_FAULT,
+                ),
             ),
-            unless=Marker(_SAVER, "padding_adjustment = ..."),
+            unless=(Marker(_SAVER, "padding_adjustment = ..."), _NO_SUCH_FORMAT),
         ),
         Edit.of(
             Before(
@@ -47,6 +73,7 @@ FIX = Fix(
                 _USES,
                 given="local_metadata, global_metadata = ...(sharded_state_dict)",
             ),
+            unless=_NO_SUCH_FORMAT,
         ),
     ),
 )

@@ -12,16 +12,21 @@ FIX = Fix(
     "sharded formats.",
     upstream="Present in 0.21.0.",
     edits=(
-        Edit.of(
-            After(
-                _LOAD,
-                anchor="wrapped_state_dict = state_dict",
-                code="""
-                    if isinstance(state_dict, list):
-                        wrapped_state_dict = dict(enumerate(state_dict))
-                """,
+        Edit(
+            changes=(
+                After(
+                    _LOAD,
+                    anchor="wrapped_state_dict = state_dict",
+                    code="""
+                        if isinstance(state_dict, list):
+                            wrapped_state_dict = dict(enumerate(state_dict))
+                    """,
+                ),
             ),
-            unless=Marker.lacks(_LOAD),
+            unless=(
+                Marker(_LOAD, "wrapped_state_dict = ... if isinstance(state_dict, list) else ..."),
+                Marker.lacks(_LOAD),
+            ),
         ),
     ),
 )

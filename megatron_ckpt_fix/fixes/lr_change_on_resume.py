@@ -1,10 +1,16 @@
 from ..engine.fix import Before, Edit, Fix, Place
-from ._places import distributed_optimizer, float16_optimizer, fp32_optimizer, scheduler
+from ._places import (
+    GROUPS_PAIRED_IN_ORDER,
+    distributed_optimizer,
+    float16_optimizer,
+    fp32_optimizer,
+    scheduler,
+)
 
 
-def _agree(place: Place, anchor: str, saved: str) -> Edit:
+def _agree(place: Place, saved: str, *anchors: str) -> Edit:
     code = f"agree_on_rates(self, {saved})"
-    return Edit.of(Before(place, anchor, code, ("param_groups.agree_on_rates",)))
+    return Edit.of(*(Before(place, at, code, ("param_groups.agree_on_rates",)) for at in anchors))
 
 
 _NESTED = "state_dict[optimizer_key]['param_groups']"
@@ -33,10 +39,11 @@ FIX = Fix(
         ),
         _agree(
             distributed_optimizer("load_state_dict"),
-            "param_groups_map = {}",
             'state_dict["optimizer"]["param_groups"]',
+            "param_groups_map = {}",
+            GROUPS_PAIRED_IN_ORDER,
         ),
-        _agree(float16_optimizer("load_state_dict"), f"{_NESTED} = ...", _NESTED),
-        _agree(fp32_optimizer("load_state_dict"), f"{_FLAT} = ...", _FLAT),
+        _agree(float16_optimizer("load_state_dict"), _NESTED, f"{_NESTED} = ..."),
+        _agree(fp32_optimizer("load_state_dict"), _FLAT, f"{_FLAT} = ..."),
     ),
 )

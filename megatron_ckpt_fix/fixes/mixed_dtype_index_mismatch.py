@@ -1,9 +1,20 @@
-from ..engine.fix import Before, Edit, Fix, Marker, Replace
+from ..engine.fix import Before, Edit, Fix, Marker, Passage, Replace
 from ._places import distributed_optimizer, float16_optimizer
 
 _RANGES = distributed_optimizer("_build_optimizer_group_ranges")
 _SHARDED = float16_optimizer("sharded_state_dict")
-_IN_ORDER = Marker(_SHARDED, "main_param_id_to_model_param = ...")
+_IN_ORDER = Marker(_SHARDED, "def model_params_in_optimizer_order(): ...")
+# A tree may instead have changed the order in which the optimizer holds them.
+_FP32_FIRST = Passage(
+    distributed_optimizer("_build_model_and_main_param_groups"),
+    tuple(
+        f"group_range['orig_group']['params'] = [*shard_fp32_params_this_group, *{others}]"
+        for others in (
+            "shard_fp32_from_float16_params_this_group",
+            "shard_float16_params_this_group",
+        )
+    ),
+)
 
 FIX = Fix(
     name="mixed-dtype-index-mismatch",
@@ -25,6 +36,7 @@ FIX = Fix(
                         for group_order, param in enumerate(ordered):
                             local_param_group_map[param] = (group_index, group_order)
                 """,
+                passages=(_FP32_FIRST,),
             ),
             unless=Marker(_RANGES, "main_param_order = ..."),
         ),

@@ -12,10 +12,15 @@ FIX = Fix(
     "already, so they never reach those parameters' host copies.",
     upstream="Repaired in 0.21.0, which forbids offload without the precision-aware optimizer.",
     edits=(
-        Edit.of(
-            Replace(_UPDATE, "fp32_param = self.param_to_fp32_param[param]", _INNER),
-            Replace(_UPDATE, "fp32_param = self.param_to_fp32_param.get(param)", _INNER),
-            unless=Marker(_UPDATE, "inner_param = self.param_to_inner_param[param]"),
+        Edit(
+            changes=(
+                Replace(_UPDATE, "fp32_param = self.param_to_fp32_param[param]", _INNER),
+                Replace(_UPDATE, "fp32_param = self.param_to_fp32_param.get(param)", _INNER),
+            ),
+            unless=(
+                Marker(_UPDATE, "inner_param = self.param_to_inner_param[param]"),
+                Marker(_UPDATE, "inner_param = self.param_to_inner_param.get(param, param)"),
+            ),
         ),
         Edit.of(
             Before(

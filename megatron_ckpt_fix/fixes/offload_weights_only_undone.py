@@ -17,9 +17,10 @@ FIX = Fix(
                 code="refresh_offloaded_copies(self)",
                 uses=("offload.refresh_offloaded_copies",),
             ),
+            # This leaves the master shards stale, but comes with a ban on offloading those.
             unless=Marker(
                 hybrid_optimizer("update_fp32_param_by_new_param"),
-                "for param, inner_param in self.param_to_inner_param.items(): ...",
+                "if inner_param is not param: inner_param.copy_(param)",
             ),
         ),
     ),

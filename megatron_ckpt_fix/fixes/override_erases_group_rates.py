@@ -11,6 +11,7 @@ FIX = Fix(
     cause="After the load, the loop writes the base rate into each group that is not marked as "
     "decoupled, and no group has that mark any more.",
     upstream="Present from 0.20.1 to 0.21.0.",
+    needs=("lr-change-on-resume",),
     edits=(
         Edit.of(
             Before(

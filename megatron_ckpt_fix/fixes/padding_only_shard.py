@@ -1,5 +1,13 @@
-from ..engine.fix import Before, Edit, Fix, Marker
-from ._places import BUCKET_SAVER, distributed_optimizer
+from ..engine.fix import Before, Edit, Fix, Marker, Passage
+from ._places import BUCKET_SAVER, OLD_BUCKET_SAVER, distributed_optimizer, without_format
+
+_REFUSAL = "assert bucket_state, 'empty bucket encountered'"
+_OLD_FORMAT = without_format("dp_reshardable")
+# Either shows that the tree has no way of its own to store such a share.
+_CANNOT_STORE = (
+    f"sharded_bucket_key = ...\n{_REFUSAL}",
+    "assert _is_trailing_padding_only_shard(..., ..., ...), ...",
+)
 
 FIX = Fix(
     name="padding-only-shard",
@@ -12,21 +20,32 @@ FIX = Fix(
         Edit.of(
             Before(
                 BUCKET_SAVER,
-                anchor="assert bucket_state, 'empty bucket encountered'",
+                anchor=_REFUSAL,
                 code="""
                     if data_parallel_rank * gbuf_local_numel >= gbuf_world_numel_unpadded:
                         continue  # This rank holds only the padding at the end of the bucket.
                 """,
             ),
+            Before(
+                OLD_BUCKET_SAVER,
+                anchor=_REFUSAL,
+                code="pad_start_of_share(self, bucket_state, gbuf_local_numel)",
+                uses=("buckets.pad_start_of_share",),
+            ),
             unless=Marker(BUCKET_SAVER, "if not bucket_state: ..."),
         ),
         Edit.of(
-            Before(
-                BUCKET_SAVER,
-                anchor="state = self.get_parameter_state_dp_reshardable()",
-                code="refuse_shares_between_parameters(self)",
-                uses=("buckets.refuse_shares_between_parameters",),
-            )
+            *(
+                Before(
+                    BUCKET_SAVER,
+                    anchor="state = self.get_parameter_state_dp_reshardable()",
+                    code="refuse_shares_between_parameters(self)",
+                    uses=("buckets.refuse_shares_between_parameters",),
+                    passages=(Passage(BUCKET_SAVER, (statements,)),),
+                )
+                for statements in _CANNOT_STORE
+            ),
+            unless=_OLD_FORMAT,
         ),
         Edit.of(
             Before(
@@ -34,7 +53,8 @@ FIX = Fix(
                 anchor="for gbuf_idx, gbuf_range_maps in enumerate(self.gbuf_ranges): ...",
                 code="state_dict = with_empty_shares(self, state_dict)",
                 uses=("buckets.with_empty_shares",),
-            )
+            ),
+            unless=_OLD_FORMAT,
         ),
     ),
 )

@@ -1,5 +1,5 @@
 from ..engine.fix import Edit, Fix, Marker, Replace
-from ._places import BUCKET_SAVER
+from ._places import BUCKET_SAVER, without_format
 
 FIX = Fix(
     name="padding-overruns-bucket",
@@ -9,18 +9,23 @@ FIX = Fix(
     "is past the end of the stored tensor.",
     upstream="Repaired in 0.20.1.",
     edits=(
-        Edit.of(
-            Replace(
-                BUCKET_SAVER,
-                anchor="next_param_start = gbuf_local_numel",
-                code="""
-                    next_param_start = min(
-                        gbuf_local_numel,
-                        gbuf_world_numel_unpadded - data_parallel_rank * gbuf_local_numel,
-                    )
-                """,
+        Edit(
+            changes=(
+                Replace(
+                    BUCKET_SAVER,
+                    anchor="next_param_start = gbuf_local_numel",
+                    code="""
+                        next_param_start = min(
+                            gbuf_local_numel,
+                            gbuf_world_numel_unpadded - data_parallel_rank * gbuf_local_numel,
+                        )
+                    """,
+                ),
             ),
-            unless=Marker(BUCKET_SAVER, "next_param_start = max(0, ...)"),
+            unless=(
+                Marker(BUCKET_SAVER, "next_param_start = max(0, ...)"),
+                without_format("dp_reshardable"),
+            ),
         ),
     ),
 )

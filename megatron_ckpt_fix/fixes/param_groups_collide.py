@@ -1,7 +1,9 @@
-from ..engine.fix import After, Before, Edit, Fix, Place
-from ._places import OPTIMIZER, distributed_optimizer
+from ..engine.fix import After, Before, Edit, Fix, Marker, Passage, Place
+from ._places import GROUPS_PAIRED_IN_ORDER, OPTIMIZER, distributed_optimizer
 
 _USES = ("param_groups.saved_counterparts",)
+_LOAD = distributed_optimizer("load_state_dict")
+_REORDER = Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups")
 
 FIX = Fix(
     name="param-groups-collide",
@@ -14,7 +16,7 @@ FIX = Fix(
     edits=(
         Edit.of(
             After(
-                distributed_optimizer("load_state_dict"),
+                _LOAD,
                 anchor="for inner_param_group in inner_state_dict['param_groups']: ...",
                 code="""
                     # Several groups may share an identifier.
@@ -25,11 +27,13 @@ FIX = Fix(
                         state_dict_param_groups[index] = {**saved, "params": params}
                 """,
                 uses=_USES,
-            )
+                passages=(Passage(_LOAD, ("param_groups_map[needed_groups] = param_group",)),),
+            ),
+            unless=Marker(_LOAD, GROUPS_PAIRED_IN_ORDER),
         ),
         Edit.of(
             Before(
-                Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups"),
+                _REORDER,
                 anchor="return final_groups",
                 code="""
                     # Several groups may share an identifier.
@@ -38,6 +42,7 @@ FIX = Fix(
                         final_groups[index] = {**saved, 'params': params_in_state_dict_order[index]}
                 """,
                 uses=_USES,
+                passages=(Passage(_REORDER, ("group = loaded_groups_map[key]",), ("group",)),),
             )
         ),
     ),

@@ -1,5 +1,5 @@
 from ..engine.fix import Before, Edit, Fix, Marker, Place, Replace
-from ._places import distributed_optimizer, float16_optimizer, fp32_optimizer
+from ._places import GATHER_STARTS, distributed_optimizer, float16_optimizer, fp32_optimizer
 
 
 def _keep_zero(place: Place, state: str) -> Edit:
@@ -17,11 +17,14 @@ FIX = Fix(
     upstream="Present in 0.21.0, which keeps a step of 0.",
     edits=(
         Edit.of(
-            Before(
-                distributed_optimizer("get_parameter_state_dp_zero"),
-                anchor="state = {'buckets_coalesced': True}",
-                code="allocate_state(self)",
-                uses=("fresh_state.allocate_state",),
+            *(
+                Before(
+                    distributed_optimizer("get_parameter_state_dp_zero"),
+                    anchor=anchor,
+                    code="allocate_state(self)",
+                    uses=("fresh_state.allocate_state",),
+                )
+                for anchor in GATHER_STARTS
             )
         ),
         _keep_zero(float16_optimizer("sharded_state_dict"), "state_dict['optimizer']['state']"),

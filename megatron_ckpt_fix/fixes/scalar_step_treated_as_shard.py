@@ -1,5 +1,12 @@
 from ..engine.fix import After, Before, Edit, Fix, Marker
-from ._places import BUCKET_SAVER, SETTER
+from ._places import BUCKET_SAVER, OLD_BUCKET_SAVER, SETTER
+
+# Merely to skip it is no repair: it then lands in the common state, which is rank 0's.
+_KEPT_LOCAL = """
+    if key == 'step':
+        tensors[key] = LocalNonpersistentObject(tensors[key])
+        continue
+"""
 
 FIX = Fix(
     name="scalar-step-treated-as-shard",
@@ -10,12 +17,15 @@ FIX = Fix(
     upstream="The save is repaired in 0.16.1, the load in 0.21.0.",
     edits=(
         Edit.of(
-            After(
-                BUCKET_SAVER,
-                anchor="tensors = bucket_state[bucket_params_idx]",
-                code="tensors.pop('step', None)  # A scalar, saved with the param groups.",
+            *(
+                After(
+                    place,
+                    anchor="tensors = bucket_state[bucket_params_idx]",
+                    code="tensors.pop('step', None)  # A scalar, saved with the param groups.",
+                )
+                for place in (BUCKET_SAVER, OLD_BUCKET_SAVER)
             ),
-            unless=Marker(BUCKET_SAVER, "if key == 'step': ..."),
+            unless=Marker(BUCKET_SAVER, _KEPT_LOCAL),
         ),
         Edit.of(
             Before(
@@ -23,7 +33,7 @@ FIX = Fix(
                 anchor="for key in dst_tensors: ...",
                 code='dst_tensors.pop("step", None)  # A scalar, restored from the param groups.',
             ),
-            unless=Marker(SETTER, "if key == 'step': continue"),
+            unless=Marker(SETTER, "if key == 'step': continue", "for key in dst_tensors: ..."),
         ),
     ),
 )

@@ -1,5 +1,13 @@
-from ..engine.fix import Before, Edit, Fix
+from ..engine.fix import Before, Edit, Fix, Passage
 from ._places import scheduler
+
+_LOAD = scheduler("load_state_dict")
+# A tree that steps by the difference would be set back by a reset.
+_WHOLE_COUNT = Passage(
+    _LOAD,
+    ("num_steps = state_dict['num_iters']", "num_steps = state_dict['num_steps']"),
+    only_here=("num_steps",),
+)
 
 FIX = Fix(
     name="scheduler-adds-steps",
@@ -10,9 +18,10 @@ FIX = Fix(
     edits=(
         Edit.of(
             Before(
-                scheduler("load_state_dict"),
+                _LOAD,
                 anchor="self.step(increment=num_steps)",
                 code="self.num_steps = 0  # This scheduler may have advanced already.",
+                passages=(_WHOLE_COUNT,),
             )
         ),
     ),

@@ -1,7 +1,9 @@
 from ..engine.fix import Before, Edit, Fix
-from ._places import distributed_optimizer
+from ._places import GATHER_STARTS, distributed_optimizer
 
 _USES = ("param_gather.finish_param_gather",)
+_FINISH = "finish_param_gather(self)"
+_GATHER = distributed_optimizer("get_parameter_state_dp_zero")
 
 FIX = Fix(
     name="stale-weights-with-overlapped-gather",
@@ -16,17 +18,14 @@ FIX = Fix(
             Before(
                 distributed_optimizer("sharded_state_dict"),
                 anchor="state_dict = self.state_dict()",
-                code="if not is_loading:\n    finish_param_gather(self)",
+                code=f"if not is_loading:\n    {_FINISH}",
                 uses=_USES,
             )
         ),
         Edit.of(
-            Before(
-                distributed_optimizer("get_parameter_state_dp_zero"),
-                anchor="state = {'buckets_coalesced': True}",
-                code="if not empty_data:\n    finish_param_gather(self)",
-                uses=_USES,
-            )
+            Before(_GATHER, GATHER_STARTS[0], f"if not empty_data:\n    {_FINISH}", _USES),
+            # Up to 0.14.0 it has no `empty_data`, and no load calls it.
+            *(Before(_GATHER, anchor, _FINISH, _USES) for anchor in GATHER_STARTS),
         ),
     ),
 )

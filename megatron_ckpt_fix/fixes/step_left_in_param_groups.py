@@ -1,5 +1,7 @@
-from ..engine.fix import After, Edit, Fix
+from ..engine.fix import After, Before, Edit, Fix
 from ._places import distributed_optimizer
+
+_LOAD = distributed_optimizer("load_state_dict")
 
 FIX = Fix(
     name="step-left-in-param-groups",
@@ -9,15 +11,25 @@ FIX = Fix(
     "`load_state_dict` leaves it there, where chained and offloaded optimizers read it.",
     upstream="Present in 0.21.0.",
     edits=(
-        Edit.of(
-            After(
-                distributed_optimizer("load_state_dict"),
-                anchor="step = torch.tensor(steps[0], dtype=torch.float)",
-                code="""
-                    for param_group in state_dict_param_groups:
-                        del param_group["step"]  # Native PyTorch counts per parameter.
-                """,
-            )
+        Edit(
+            changes=(
+                Before(
+                    _LOAD,
+                    anchor="if 'grad_scaler' not in state_dict: ...",
+                    code="""
+                        if not HAVE_APEX_OR_TE:  # Native PyTorch counts per parameter.
+                            drop_step_from_groups(self.optimizer)
+                    """,
+                    uses=("native_adam.drop_step_from_groups",),
+                ),
+            ),
+            former=(
+                After(
+                    _LOAD,
+                    anchor="step = torch.tensor(steps[0], dtype=torch.float)",
+                    code='for param_group in state_dict_param_groups: del param_group["step"]',
+                ),
+            ),
         ),
     ),
 )

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_STOCK = ("torch.", "transformer_engine.", "megatron.core.")
+
 
 def load_without_copying(
     optimizer: Any, state: dict[int, Any], groups: list[dict[str, Any]]
@@ -12,7 +14,7 @@ def load_without_copying(
     """If the optimizer has state, `state` is that very state, and only `groups` is new."""
     hybrid = hasattr(optimizer, "sub_optimizers")
     reallocates = hybrid or hasattr(optimizer, "set_scaled_state")  # Transformer Engine's Adam.
-    if not reallocates or not any(optimizer.state.values()):
+    if not reallocates or not any(optimizer.state.values()) or _is_customised(optimizer):
         optimizer.load_state_dict({"state": state, "param_groups": groups})
         return
     for live, saved in zip(optimizer.param_groups, groups, strict=True):
@@ -26,3 +28,15 @@ def load_without_copying(
         optimizer._sync_hdo_param_groups_to_sub_optimizers()
         with torch.no_grad():
             optimizer._sync_hdo_state_to_sub_optimizers()
+
+
+def _is_customised(optimizer: Any) -> bool:
+    """A framework's own `load_state_dict`, or its hooks, must run."""
+    hooks = optimizer._optimizer_load_state_dict_pre_hooks | (
+        optimizer._optimizer_load_state_dict_post_hooks
+    )
+    # Not `__module__`, which `functools.wraps` copies.
+    homes = (
+        getattr(each, "__globals__", {}) for each in (optimizer.load_state_dict, *hooks.values())
+    )
+    return not all(home.get("__name__", "").startswith(_STOCK) for home in homes)

@@ -1,4 +1,4 @@
-"""State for a torch Adam that has not stepped yet."""
+"""The state of torch's own Adam, which counts steps for each parameter."""
 
 import torch
 
@@ -15,3 +15,10 @@ def allocate_native_adam_state(optimizer: torch.optim.Optimizer) -> None:
                 device = param.device if step_on_device else "cpu"
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state.update({name: torch.zeros_like(param) for name in moments})
+
+
+def drop_step_from_groups(optimizer: torch.optim.Optimizer) -> None:
+    """It was there only to go through the checkpoint. Offload has copied it to inner groups."""
+    for each in (optimizer, *getattr(optimizer, "sub_optimizers", ())):
+        for group in each.param_groups:
+            group.pop("step", None)

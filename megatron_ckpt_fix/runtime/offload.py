@@ -48,6 +48,7 @@ def refresh_offloaded_copies(distributed: Any) -> None:
             if shard is not None and master is not None:
                 master.data.copy_(shard)
     _refresh_inner_copies(distributed.optimizer)
+    distributed.optimizer.update_fp32_param_by_new_param()  # A framework may have extended it.
 
 
 def _refresh_inner_copies(hybrid: Any) -> None:

@@ -9,6 +9,7 @@ Group = dict[str, Any]
 
 _KIND = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "is_dsa_indexer")
 _BOUNDS = ("max_lr", "min_lr")
+_MARKS = (*_BOUNDS, "start_wd", "end_wd", "name")
 
 
 def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group]:
@@ -17,12 +18,13 @@ def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group
     Where the numbers of a kind differ, the model has changed, and Megatron's matching decides.
     """
     saved_by_kind = _by_kind(saved)
-    return {
-        index: saved[other]
-        for kind, indices in _by_kind(live).items()
-        if len(indices) == len(saved_by_kind[kind])
-        for index, other in zip(indices, saved_by_kind[kind], strict=True)
-    }
+    pairs: dict[int, Group] = {}
+    for kind, indices in _by_kind(live).items():
+        candidates = [saved[other] for other in saved_by_kind[kind]]
+        if len(indices) == len(candidates):
+            ordered = _in_order_of([live[index] for index in indices], candidates)
+            pairs.update(zip(indices, ordered, strict=True))
+    return pairs
 
 
 def keep_configured_rates(wrapper: Any) -> None:
@@ -50,6 +52,14 @@ def agree_on_rates(wrapper: Any, saved: list[Group]) -> None:
             f"resuming with the checkpoint's {ignored[0]}. To change the learning rate, set "
             "override_opt_param_scheduler, and build the scheduler before the load"
         )
+
+
+def _in_order_of(live: list[Group], saved: list[Group]) -> list[Group]:
+    """Groups that have only changed places are found by their settings, as newer Megatrons do."""
+    wanted, found = ([[each.get(k) for k in _MARKS] for each in groups] for groups in (live, saved))
+    if all(wanted.count(marks) == found.count(marks) == 1 for marks in wanted):
+        return [saved[found.index(marks)] for marks in wanted]
+    return saved
 
 
 def _by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:

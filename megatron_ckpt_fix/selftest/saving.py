@@ -11,12 +11,15 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+from megatron.core.optimizer import DistributedOptimizer
 
 from .job import Job
-from .scenarios import DEFAULT, LEGACY
+from .scenarios import DEFAULT, FULLY, LEGACY
 
 _OWN_QUEUE = "megatron.core.dist_checkpointing.strategies.async_utils"
 _NVRX_QUEUE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
+# What takes a format's place up to 0.14.0.
+_FORERUNNERS = {"dp_reshardable": "fully_sharded_bucket_space", FULLY: "fully_sharded_model_space"}
 
 
 def asynchronous_saving() -> tuple[Any, dict[str, str]]:
@@ -38,7 +41,7 @@ def save(job: Job, folder: Path) -> None:
             job.optimizer.save_parameter_state(_parameter_state_file(folder))
         torch.save(state, folder / f"rank{dist.get_rank()}.pt")
         return
-    content = {} if scenario.format == DEFAULT else {"distrib_optim_sharding_type": scenario.format}
+    content = _content_metadata(scenario.format)
     metadata = content if scenario.shared_metadata else dict(content)
     options: dict[str, Any] = {
         "content_metadata": content,
@@ -89,6 +92,12 @@ def load(job: Job, folder: Path, random: bool = True) -> None:
     torch.set_rng_state(state["random"]["host"])
     torch.cuda.set_rng_state(state["random"]["device"])
     tensor_parallel.get_cuda_rng_tracker().set_states(state["random"]["tracker"])
+
+
+def _content_metadata(name: str) -> dict[str, Any]:
+    if hasattr(DistributedOptimizer, "sharded_param_state_fs_bucket_space"):
+        name = _FORERUNNERS.get(name, name)
+    return {} if name == DEFAULT else {"distrib_optim_sharding_type": name}
 
 
 def _sharded_state(
