@@ -53,11 +53,12 @@ GATHER_STARTS = (
 )
 SETTER = distributed_optimizer("_set_main_param_and_optimizer_states")
 BUCKET_SAVER = distributed_optimizer("sharded_param_state_dp_reshardable")
-# Up to 0.14.0 the format that stores whole buckets is `fully_sharded_bucket_space`.
-OLD_BUCKET_SAVER = distributed_optimizer("sharded_param_state_fs_bucket_space")
 
 
 def without_format(name: str) -> Marker:
     """The distributed optimizer does not offer it."""
     dispatch = f"if sharding_type == {name!r}: ..."
     return Marker(distributed_optimizer("sharded_state_dict"), dispatch, absent=True)
+
+
+NO_BUCKET_FORMAT = without_format("dp_reshardable")

@@ -1,28 +1,24 @@
 from ..engine.fix import After, Edit, Fix, Marker, Replace
-from ._places import distributed_optimizer, hybrid_optimizer
+from ._places import NO_BUCKET_FORMAT, distributed_optimizer, hybrid_optimizer
 
 _DUMMY_STEP = hybrid_optimizer("dummy_step")
 _AT_ZERO_RATE = Marker(_DUMMY_STEP, "group['lr'] = 0.0")
 _MOVE = hybrid_optimizer("_move_new_state_to_right_device")
 
 
-def _refresh_after(*loaders: str) -> Edit:
-    """Takes the names that releases give one loader."""
-    places = [distributed_optimizer(f"load_parameter_state_from_{name}") for name in loaders]
-    changes = (
-        After(
-            place,
-            anchor="for gbuf_idx, gbuf_range_maps in enumerate(self.gbuf_ranges): ...",
-            code="""
-                if isinstance(self.optimizer, HybridDeviceOptimizer):
-                    # The sub-optimizers update their own copies of what was just loaded.
-                    self.optimizer._sync_hdo_state_to_sub_optimizers()
-            """,
-        )
-        for place in places
+def _refresh_after(loader: str, *unless: Marker) -> Edit:
+    place = distributed_optimizer(loader)
+    change = After(
+        place,
+        anchor="for gbuf_idx, gbuf_range_maps in enumerate(self.gbuf_ranges): ...",
+        code="""
+            if isinstance(self.optimizer, HybridDeviceOptimizer):
+                # The sub-optimizers update their own copies of what was just loaded.
+                self.optimizer._sync_hdo_state_to_sub_optimizers()
+        """,
     )
-    repair = "self.optimizer._sync_hdo_state_to_sub_optimizers()"
-    return Edit(tuple(changes), tuple(Marker(place, repair) for place in places))
+    repaired = Marker(place, "self.optimizer._sync_hdo_state_to_sub_optimizers()")
+    return Edit((change,), (repaired, *unless))
 
 
 FIX = Fix(
@@ -33,8 +29,8 @@ FIX = Fix(
     "the dummy step that allocates their state is a real update on random gradients.",
     upstream="Repaired in 0.21.0.",
     edits=(
-        _refresh_after("dp_zero"),
-        _refresh_after("dp_reshardable", "fs_bucket_space"),
+        _refresh_after("load_parameter_state_from_dp_zero"),
+        _refresh_after("load_parameter_state_from_dp_reshardable", NO_BUCKET_FORMAT),
         Edit.of(
             Replace(
                 _DUMMY_STEP,

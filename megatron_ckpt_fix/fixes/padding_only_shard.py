@@ -1,8 +1,7 @@
 from ..engine.fix import Before, Edit, Fix, Marker, Passage
-from ._places import BUCKET_SAVER, OLD_BUCKET_SAVER, distributed_optimizer, without_format
+from ._places import BUCKET_SAVER, NO_BUCKET_FORMAT, distributed_optimizer
 
 _REFUSAL = "assert bucket_state, 'empty bucket encountered'"
-_OLD_FORMAT = without_format("dp_reshardable")
 # Either shows that the tree has no way of its own to store such a share.
 _CANNOT_STORE = (
     f"sharded_bucket_key = ...\n{_REFUSAL}",
@@ -17,22 +16,18 @@ FIX = Fix(
     "that, and the load drops the empty share but goes on counting buckets as if it were there.",
     upstream="0.21.0 repairs only the save.",
     edits=(
-        Edit.of(
-            Before(
-                BUCKET_SAVER,
-                anchor=_REFUSAL,
-                code="""
-                    if data_parallel_rank * gbuf_local_numel >= gbuf_world_numel_unpadded:
-                        continue  # This rank holds only the padding at the end of the bucket.
-                """,
+        Edit(
+            changes=(
+                Before(
+                    BUCKET_SAVER,
+                    anchor=_REFUSAL,
+                    code="""
+                        if data_parallel_rank * gbuf_local_numel >= gbuf_world_numel_unpadded:
+                            continue  # This rank holds only the padding at the end of the bucket.
+                    """,
+                ),
             ),
-            Before(
-                OLD_BUCKET_SAVER,
-                anchor=_REFUSAL,
-                code="pad_start_of_share(self, bucket_state, gbuf_local_numel)",
-                uses=("buckets.pad_start_of_share",),
-            ),
-            unless=Marker(BUCKET_SAVER, "if not bucket_state: ..."),
+            unless=(Marker(BUCKET_SAVER, "if not bucket_state: ..."), NO_BUCKET_FORMAT),
         ),
         Edit.of(
             *(
@@ -45,7 +40,7 @@ FIX = Fix(
                 )
                 for statements in _CANNOT_STORE
             ),
-            unless=_OLD_FORMAT,
+            unless=NO_BUCKET_FORMAT,
         ),
         Edit.of(
             Before(
@@ -54,7 +49,7 @@ FIX = Fix(
                 code="state_dict = with_empty_shares(self, state_dict)",
                 uses=("buckets.with_empty_shares",),
             ),
-            unless=_OLD_FORMAT,
+            unless=NO_BUCKET_FORMAT,
         ),
     ),
 )

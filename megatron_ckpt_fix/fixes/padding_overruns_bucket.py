@@ -1,5 +1,5 @@
 from ..engine.fix import Edit, Fix, Marker, Replace
-from ._places import BUCKET_SAVER, without_format
+from ._places import BUCKET_SAVER, NO_BUCKET_FORMAT
 
 FIX = Fix(
     name="padding-overruns-bucket",
@@ -22,10 +22,7 @@ FIX = Fix(
                     """,
                 ),
             ),
-            unless=(
-                Marker(BUCKET_SAVER, "next_param_start = max(0, ...)"),
-                without_format("dp_reshardable"),
-            ),
+            unless=(Marker(BUCKET_SAVER, "next_param_start = max(0, ...)"), NO_BUCKET_FORMAT),
         ),
     ),
 )

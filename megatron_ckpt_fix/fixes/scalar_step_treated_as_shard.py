@@ -1,5 +1,5 @@
 from ..engine.fix import After, Before, Edit, Fix, Marker
-from ._places import BUCKET_SAVER, OLD_BUCKET_SAVER, SETTER
+from ._places import BUCKET_SAVER, NO_BUCKET_FORMAT, SETTER
 
 # Merely to skip it is no repair: it then lands in the common state, which is rank 0's.
 _KEPT_LOCAL = """
@@ -16,16 +16,15 @@ FIX = Fix(
     "`step` is a scalar that travels in the parameter groups.",
     upstream="The save is repaired in 0.16.1, the load in 0.21.0.",
     edits=(
-        Edit.of(
-            *(
+        Edit(
+            changes=(
                 After(
-                    place,
+                    BUCKET_SAVER,
                     anchor="tensors = bucket_state[bucket_params_idx]",
                     code="tensors.pop('step', None)  # A scalar, saved with the param groups.",
-                )
-                for place in (BUCKET_SAVER, OLD_BUCKET_SAVER)
+                ),
             ),
-            unless=Marker(BUCKET_SAVER, _KEPT_LOCAL),
+            unless=(Marker(BUCKET_SAVER, _KEPT_LOCAL), NO_BUCKET_FORMAT),
         ),
         Edit.of(
             Before(

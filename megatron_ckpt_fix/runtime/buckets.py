@@ -3,8 +3,6 @@
 import itertools
 from typing import Any
 
-import torch
-
 from .errors import CheckpointFixError
 
 
@@ -40,15 +38,6 @@ def with_empty_shares(distributed: Any, state: dict[Any, Any]) -> dict[Any, Any]
                 shares = filter(_holds_parameters, state.get(index, {}).get(dtype, ()))
                 state[index] = {dtype: [next(shares) if b["param_map"] else [] for b in buckets]}
     return state
-
-
-def pad_start_of_share(distributed: Any, share: list[dict[str, Any]], numel: int) -> None:
-    """`fully_sharded_bucket_space` stores every element, but fills only gaps after a parameter."""
-    gap = share[0]["gbuf_local_start"] if share else numel
-    if gap and (params := list(distributed.model_param_group_index_map)):
-        like = share[0] if share else distributed._get_main_param_and_optimizer_states(params[0])
-        filler = {k: v.new_zeros(gap) for k, v in like.items() if torch.is_tensor(v)}
-        share.insert(0, {**filler, "gbuf_local_start": 0, "gbuf_local_end": gap, "padding": True})
 
 
 def _holds_parameters(share: list[dict[str, Any]]) -> bool:

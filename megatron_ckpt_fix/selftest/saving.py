@@ -18,8 +18,6 @@ from .scenarios import DEFAULT, FULLY, LEGACY
 
 _OWN_QUEUE = "megatron.core.dist_checkpointing.strategies.async_utils"
 _NVRX_QUEUE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
-# What takes a format's place up to 0.14.0.
-_FORERUNNERS = {"dp_reshardable": "fully_sharded_bucket_space", FULLY: "fully_sharded_model_space"}
 
 
 def asynchronous_saving() -> tuple[Any, dict[str, str]]:
@@ -95,8 +93,9 @@ def load(job: Job, folder: Path, random: bool = True) -> None:
 
 
 def _content_metadata(name: str) -> dict[str, Any]:
-    if hasattr(DistributedOptimizer, "sharded_param_state_fs_bucket_space"):
-        name = _FORERUNNERS.get(name, name)
+    is_offered = hasattr(DistributedOptimizer, f"sharded_param_state_{name}")
+    if name in ("dp_reshardable", FULLY) and not is_offered:
+        name = "fully_sharded_model_space"  # The one sharded format that 0.14.0 can save.
     return {} if name == DEFAULT else {"distrib_optim_sharding_type": name}
 
 
