@@ -29,6 +29,9 @@ series=${PATCH_SERIES:-$(awk -v c="$MEGATRON_COMMIT" '$1 == c {print $2}' "$proj
 [[ -z $series || -f $project/patches/$series/series ]] || fail "there is no patches/$series/series"
 torch=$(torch_version) || fail "the base image must bring torch"
 
+# NGC's pins also bind pip's isolated builds, whose tools they may rule out. An empty value would
+# leave those of a pip.conf in force. torch needs no pin: nothing below asks for it.
+export PIP_CONSTRAINT=/dev/null
 python3 -m pip install --no-cache-dir "$project"
 
 git init --quiet "$megatron"
