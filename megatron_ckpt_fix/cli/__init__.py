@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     options = parser.parse_args(words)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # To clean up.
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # `run` must pass that on.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # To clean up.
     try:
         apply()
         status = int(options.run(options))

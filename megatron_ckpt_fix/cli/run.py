@@ -1,6 +1,8 @@
 """Run a command with the fixes on, in it and in every Python process that it starts."""
 
 import argparse
+import contextlib
+import errno
 import os
 import re
 import signal
@@ -34,7 +36,7 @@ def run(options: argparse.Namespace) -> NoReturn:
             "add `import megatron_ckpt_fix` to the script"
         )
     path = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
-    env = os.environ | {"PYTHONPATH": path}
+    env = _environment() | {"PYTHONPATH": path}
     if options.trace is not None:
         env[settings.TRACE] = _trace_folder(options.trace)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The command would inherit that.
@@ -42,7 +44,19 @@ def run(options: argparse.Namespace) -> NoReturn:
     try:
         os.execvpe(command[0], command, env)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script with no `#!` line, which a shell would run.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], env)
         raise CheckpointFixError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+
+def _environment() -> dict[str, str]:
+    """Without the LC_CTYPE that Python sets for itself in the C locale (PEP 538)."""
+    env = dict(os.environ)
+    with contextlib.suppress(OSError):  # Only Linux keeps the variables as they were given.
+        given = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        env.pop("LC_CTYPE", None)
+        env.update(each.split("=", 1) for each in given if each.startswith("LC_CTYPE="))
+    return env
 
 
 def _trace_folder(given: str) -> str:
