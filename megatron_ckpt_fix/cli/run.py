@@ -55,7 +55,9 @@ def _environment() -> dict[str, str]:
     with contextlib.suppress(OSError):  # Only Linux keeps the variables as they were given.
         given = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         env.pop("LC_CTYPE", None)
-        env.update(each.split("=", 1) for each in given if each.startswith("LC_CTYPE="))
+        for name, _, value in (each.partition("=") for each in given):
+            if name == "LC_CTYPE":
+                env[name] = value
     return env
 
 
