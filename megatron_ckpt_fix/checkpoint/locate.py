@@ -75,7 +75,7 @@ def require_torch_dist(folder: Path) -> None:
     if read_manifest(folder):
         return
     backend = "torch_dist"
-    with contextlib.suppress(ValueError, TypeError, KeyError):  # The reader reports that.
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # Reported later.
         backend = json.loads((folder / CONFIG).read_bytes())["sharded_backend"]
     if backend == "zarr" or (backend != "torch_dist" and not (folder / INDEX).exists()):
         raise _other_format(folder, f"a checkpoint in Megatron's {str(backend)[:40]!r} format")

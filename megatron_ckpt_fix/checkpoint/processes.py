@@ -77,7 +77,7 @@ def _work(
                 if os.getppid() != parent:
                     os._exit(status)
                 outcome.append(function(task))
-        except (CheckpointFixError, OSError, MemoryError) as error:
+        except (CheckpointFixError, OSError, MemoryError, RecursionError) as error:
             outcome = error
         except Exception:
             outcome = RuntimeError(traceback.format_exc())

@@ -44,5 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("megatron-ckpt-fix: out of memory", file=sys.stderr)
         return 2
+    except (
+        RecursionError
+    ):  # What a parser could just read may still be too deep to compare or show.
+        print("megatron-ckpt-fix: an input is nested too deeply to be read", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

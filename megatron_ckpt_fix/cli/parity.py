@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.TRACE_A.resolve() == options.TRACE_B.resolve():
+    # `Path.resolve` would raise on a loop of links.
+    if os.path.realpath(options.TRACE_A) == os.path.realpath(options.TRACE_B):
         raise CheckpointFixError("both traces are the same folder: give each run one of its own")
     console = Console(stderr=True)
     result = compare(

@@ -1,5 +1,6 @@
 """A trace on disk: a folder with one file of JSON Lines for each process. Needs no torch."""
 
+import fnmatch
 import json
 import os
 import time
@@ -112,7 +113,11 @@ class Trace:
 def _files_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise CheckpointFixError(f"{folder} is not a folder: give the one that --trace named")
-    return [path for path in folder.glob(_PATTERN) if path.is_file()]
+    paths = [folder / name for name in fnmatch.filter(os.listdir(folder), _PATTERN)]
+    for path in paths:
+        if not path.is_file():  # It may stand for the very run that is to be judged.
+            raise CheckpointFixError(f"{path} is not a file, or is a link that leads to none")
+    return paths
 
 
 def _lines(path: Path) -> Iterator[tuple[int, Any]]:
@@ -160,7 +165,7 @@ def _legs_in(path: Path) -> list[Leg]:
                 legs[-1].loads.append((str(line["path"]), float(line["time"])))
             else:
                 raise ValueError("its event is unknown")
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise _damaged(path, number, error) from None
     # A last load after training, as of the best weights for a test, resumes nothing.
     return legs if legs[-1].steps or not count else legs[:-1]
@@ -174,9 +179,10 @@ def _step(line: dict[str, Any], names: dict[str, Any]) -> Step:
     }
     if not stages or any(len(each.names) != len(each.values) for each in stages.values()):
         raise ValueError("its values do not fit the names")
-    if not isinstance(line["position"], int | None):
-        raise ValueError("its position is not a number")
-    return Step(line["position"], stages)
+    position = line["position"]
+    if not (position is None or (isinstance(position, int) and abs(position) < 2**63)):
+        raise ValueError("its position is not an iteration")
+    return Step(position, stages)
 
 
 def _checked(items: Sequence[Any], kind: type) -> list[Any]:
