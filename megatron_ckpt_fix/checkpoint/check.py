@@ -13,7 +13,7 @@ from .buckets import buckets_of
 from .catalogue import Item
 from .consistency import check_facts, check_folder
 from .dtypes import BY_STORAGE, DTYPES
-from .facts import Facts, read_facts
+from .facts import RUN_CONFIG, Facts, read_facts
 from .files import damaged_files, open_checkpoint, read_manifest, sha256_of
 from .findings import Report
 from .links import Link, Links, find_links
@@ -57,6 +57,8 @@ def check_place(place: Place, team: Team, quick: bool = False) -> Checked:
         facts = None
         try:
             facts = read_facts(checkpoint, place.name, team)
+            if facts.run_config_damage:
+                damage[RUN_CONFIG] = facts.run_config_damage
             check_facts(checkpoint, place, facts, report)
         except Damaged as error:
             damage.setdefault(_UNKNOWN_FILE, str(error))

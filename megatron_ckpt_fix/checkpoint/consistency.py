@@ -40,8 +40,6 @@ def _check_files_of_the_loop(place: Place, facts: Facts, report: Report) -> None
     """Megatron-Bridge needs both. Megatron-LM has its arguments in the common state instead."""
     paths = [place.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
     signs = *paths, (place.parent or place.folder.parent) / LATEST_TRAIN_STATE
-    if paths[0].is_file() and not paths[0].stat().st_size:
-        report.add("damaged", f"{paths[0]} is empty")
     if facts.is_from_bridge and any(path.exists() for path in signs):
         for path in paths:
             if not path.exists():

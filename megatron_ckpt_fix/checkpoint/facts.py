@@ -1,16 +1,18 @@
 """What a checkpoint's small objects say about the run."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeGuard
 
-from ..runtime.errors import CheckpointFixError
-from . import keys, limits
+from ..runtime.errors import CheckpointFixError, Damaged
+from . import keys
 from .catalogue import Item
 from .leaves import Leaves, Symbol
 from .locate import iteration_in
 from .reader import Checkpoint, with_numbers
-from .team import Team
+from .team import Team, isolated
 
 RUN_CONFIG = "run_config.yaml"
 _OPTIMIZER_PARTS = re.compile(r"\.(optimizer|grad_scaler)/|^optimizer\.settings$")
@@ -25,6 +27,7 @@ class Facts:
     format: str | None  # That of the distributed optimizer.
     scales_loss: bool
     is_from_bridge: bool
+    run_config_damage: str  # Empty if it is whole or absent.
 
 
 def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
@@ -50,15 +53,17 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         steps += [v for leaves in others for p, v in leaves.items() if p[2:] == ("step",)]
     iterations = common.get(("iteration",)), train_state.get(("step",)), iteration_in(name)
     formats = (v for p, v in optimizer[0].items() if p[-1] == "param_state_sharding_type")
+    configured, damage = team.on_every_rank(lambda: _run_config(checkpoint.folder / RUN_CONFIG))
     return Facts(
         iteration=next((n for n in iterations if is_number(n) and isinstance(n, int)), None),
-        settings=_run_config(checkpoint) | _arguments(common),
+        settings=configured | _arguments(common),
         groups=groups,
         steps=sorted(set(filter(is_number, steps))),
         format=next((each for each in formats if isinstance(each, str)), None),
         scales_loss=any("grad_scaler" in path for path in optimizer[0])
         or any("grad_scaler" in item.key for item in parts),
         is_from_bridge=("checkpoint_version",) in common and ("args",) not in common,
+        run_config_damage=damage,
     )
 
 
@@ -85,15 +90,13 @@ def _arguments(common: Leaves) -> dict[str, Any]:
     return {name: v.text if isinstance(v, Symbol) else v for name, v in found.items()}
 
 
-def _run_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Only plain values of three sections. A YAML parser would take longer than all the rest."""
-    path, found = checkpoint.folder / RUN_CONFIG, {}
-    limits.check_file_size(path, limits.TEXT_BYTES)
-    text = path.read_text("utf-8", "replace") if path.is_file() else ""
-    for section in re.findall(r"^(?:model|ddp|optimizer):\n((?: .*\n)+)", text, re.MULTILINE):
-        for name, value in re.findall(r"^  (\w+): (\w{1,40})$", section, re.MULTILINE | re.ASCII):
-            words: dict[str, Any] = {"true": True, "false": False, "null": None}
-            found[name] = int(value) if value.isdigit() else words.get(value, value)
-        for name, dtype in re.findall(r"^  (\w+):\n.*\n +_target_: (torch\.\w+)$", section, re.M):
-            found[name] = dtype
-    return found
+def _run_config(path: Path) -> tuple[dict[str, Any], str]:
+    """Its settings, or its damage. The rest of the checkpoint can be read either way."""
+    if not os.path.lexists(path):
+        return {}, ""
+    from .run_config import read_settings  # Here, since PyYAML is slow to import.
+
+    try:
+        return isolated(read_settings, path), ""
+    except Damaged as error:
+        return {}, str(error)

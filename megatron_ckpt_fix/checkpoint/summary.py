@@ -48,7 +48,7 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
         "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names.union(*classes)),
-        "notes": list(place.notes),
+        "notes": [*place.notes, *filter(None, [facts.run_config_damage])],
     }
 
 
