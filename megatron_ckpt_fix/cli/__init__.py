@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     options = parser.parse_args(words)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # To clean up.
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # `run` must pass that on.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # To clean up.
     try:
         apply()
         status = int(options.run(options))
@@ -42,6 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except MemoryError:
         print("megatron-ckpt-fix: out of memory", file=sys.stderr)
+        return 2
+    except (
+        RecursionError
+    ):  # What a parser could just read may still be too deep to compare or show.
+        print("megatron-ckpt-fix: an input is nested too deeply to be read", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
