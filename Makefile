@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WITH_TE = PYTHONPATH=$$($(BIN)/python -m tools.releases)
 
-.PHONY: demo test lint matrix loops old-torch patches image-test sweep faults pretrained full-size benchmark
+.PHONY: demo test lint matrix loops old-torch patches tree image-test sweep faults pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -30,6 +30,11 @@ old-torch: .venv/installed
 patches: .venv/installed
 	$(BIN)/python -m tools.patches
 
+# Any checkout: make tree TREE=DIR [SCENARIOS="native offload"]
+tree: .venv/installed
+	$(BIN)/nox --session tree -- "$(TREE)" $(SCENARIOS)
+
+# CHECKOUT=DIR [COMMIT="A B"] builds commits of a real repository.
 image-test: .venv/installed
 	bash docker/test-image.sh
 

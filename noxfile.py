@@ -1,6 +1,7 @@
 """`make matrix`: every scenario on every supported release, and the tables made from that."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -125,6 +126,20 @@ def offline(session: nox.Session) -> None:
     """A part of `make benchmark`, on a release that has `verify_integrity_manifest`."""
     for _, python, (megatron, *_) in _environments(session, [releases.WITH_MANIFEST]):
         session.run(python, "benchmarks/offline.py", env=_path(megatron))
+
+
+@nox.session(python=False, default=False)
+def tree(session: nox.Session) -> None:
+    """`make tree`: a checkout, in the environment of the release that is nearest to it."""
+    checkout = Path(session.posargs[0] if session.posargs else "").expanduser().resolve()
+    if not (about := checkout / "megatron/core/package_info.py").is_file():
+        session.error("give the folder that has megatron/core in it: make tree TREE=DIR")
+    session.run(sys.executable, "-m", "tools.undefined_names", str(checkout))
+    minor = runpy.run_path(str(about))["MINOR"]
+    nearest = min(releases.PYTHON, key=lambda release: abs(int(release.split(".")[1]) - minor))
+    for _, python, (_, *others) in _environments(session, [nearest]):
+        command = "-m", "megatron_ckpt_fix", "selftest", *(session.posargs[1:] or ["all"])
+        session.run(python, *command, env=_path(checkout, *others))
 
 
 def _environments(

@@ -27,6 +27,11 @@ def share_state() -> None:
 
 def _share_errors(errors: ModuleType) -> None:
     theirs = getattr(errors, "CheckpointFixError", CheckpointFixError)
-    if theirs.__module__ == errors.__name__:
-        theirs.__bases__ = (CheckpointFixError,)
-        vars(errors)["CheckpointFixError"] = CheckpointFixError
+    if theirs.__module__ != errors.__name__:
+        return
+    for kind in theirs.__subclasses__():
+        kind.__bases__ = tuple(CheckpointFixError if b is theirs else b for b in kind.__bases__)
+    for name, module in list(sys.modules.items()):
+        is_helper = name.startswith(f"{errors.__package__}.")
+        if is_helper and vars(module).get("CheckpointFixError") is theirs:
+            vars(module)["CheckpointFixError"] = CheckpointFixError

@@ -31,6 +31,10 @@ FIXED_UPSTREAM_SINCE = {
     "padding-flag-given-to-te": "0.17.1",
 }
 FAULTY_SINCE = {
+    "fully-reshardable-shifted-state": "0.15.3",
+    "padding-only-shard": "0.15.3",
+    "padding-overruns-bucket": "0.15.3",
+    "uninitialised-padding": "0.15.3",
     "default-format-unsupported": "0.16.1",
     "dtype-key-rename": "0.20.1",
     "layerwise-rejects-own-state": "0.16.1",

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import py_compile
 import sys
 import traceback
 import zipfile
@@ -69,7 +70,7 @@ def toy(tmp_path, monkeypatch):
         return lambda enabled=edits: {n: o.state.value for n, o in live.sync(enabled, None).items()}
 
     yield start
-    for name in [name for name in sys.modules if name.split(".")[0] == "toy"]:
+    for name in [name for name in sys.modules if name.split(".")[0] in ("toy", "late")]:
         del sys.modules[name]
 
 
@@ -152,3 +153,89 @@ def test_source_in_a_zip(toy, tmp_path, monkeypatch):
     toy(a=[edit("plain")])
     assert "toy.zip" in shapes().__file__
     assert shapes().plain() == "fixed"
+
+
+class Calling:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        return self.function()
+
+
+KEPT = {}
+
+
+def through_a_helper():
+    return KEPT["original"]()
+
+
+def in_a_table(module, original):
+    KEPT["original"] = original
+    return lambda: through_a_helper()
+
+
+def on_the_module(module, original):
+    module._original = original
+    return lambda: sys.modules["toy.part.shapes"]._original()
+
+
+WRAPPERS = {
+    "closure": lambda module, original: lambda: original(),
+    "default": lambda module, original: lambda given=original: given(),
+    "twice": lambda module, original: (lambda inner: lambda: inner())(lambda: original()),
+    "partial": lambda module, original: functools.partial(original, ""),
+    "object": lambda module, original: Calling(original),
+    "bound method": lambda module, original: Calling(original).__call__,
+    "cache": lambda module, original: functools.lru_cache(0)(original),
+    "table": in_a_table,
+    "attribute": on_the_module,
+}
+
+
+@pytest.mark.parametrize("fixes_first", [True, False])
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_wrapper_that_calls_the_original_gets_the_fix(kind, fixes_first, toy):
+    states = toy(a=[edit("plain")]) if fixes_first else None
+    module = shapes()
+    module.plain = WRAPPERS[kind](module, module.plain)
+    states = states or toy(a=[edit("plain")])
+    assert (states(), module.plain()) == ({"a": "applied"}, "fixed")
+    assert (states([]), module.plain()) == ({"a": "disabled"}, "stock")
+
+
+def test_a_method_whose_original_is_kept_on_its_class(toy):
+    child = shapes().Child
+    child._original, child.method = child.method, lambda self: self._original()
+    assert toy(a=[edit("Child.method")])() == {"a": "applied"}
+    assert child().method() == "wrapped base private fixed"
+
+
+def test_what_was_imported_before_a_reload_follows_the_switch(toy):
+    states = toy(a=[edit("plain")])
+    old = shapes().plain
+    new = importlib.reload(shapes()).plain
+    for enabled, word in ((["a"], "fixed"), ([], "stock"), (["a"], "fixed")):
+        states(enabled)
+        assert (old(), new()) == (word, word)
+
+
+def test_a_reload_behind_another_finder_is_caught_up_with(toy):
+    states = toy(a=[edit("plain")])
+    module = shapes()
+    sys.meta_path.insert(0, importlib.machinery.PathFinder)
+    assert importlib.reload(module).plain() == "stock"
+    assert (states(), module.plain()) == ({"a": "applied"}, "fixed")
+
+
+def test_a_package_without_source_that_joins_the_path_late(toy, tmp_path, monkeypatch):
+    late = Edit.of(Replace(Place("late.part.other", "other"), "word = 'stock'", "word = 1"))
+    states = toy(early=[edit("plain")], late=[late])
+    shapes()
+    package = tmp_path / "elsewhere/late/part"
+    package.mkdir(parents=True)
+    for name in ("__init__", "other"):
+        py_compile.compile(tmp_path / f"toy/part/{name}.py", package / f"{name}.pyc")
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")
+    importlib.import_module("late.part.other")
+    assert states() == {"early": "applied", "late": "unrecognised"}

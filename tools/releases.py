@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 PYTHON = {
+    "0.13.1": "3.11",
+    "0.14.0": "3.11",
     "0.15.3": "3.11",
     "0.16.1": "3.11",
     "0.17.1": "3.12",
@@ -18,7 +20,9 @@ PYTHON = {
 }
 WITH_SERIES = ("0.16.1", "0.21.0")
 SHARED = ("torch==2.13.0", "numpy", "packaging", "pyyaml", "einops", "safetensors")
-ALSO = {"0.15.3": ["numpy==1.26.4"]}  # What a release requires and the shared environment is not.
+# What a release requires and the shared environment is not.
+ALSO = {release: ["numpy==1.26.4"] for release in ("0.13.1", "0.14.0", "0.15.3")}
+TOO_OLD = "0.12.3"
 TRANSFORMER_ENGINE = "transformer-engine==2.21.0"
 # The Megatron-Bridge that goes with a release, and a transformers that it accepts.
 BRIDGE = {

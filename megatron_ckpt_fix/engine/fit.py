@@ -22,10 +22,10 @@ def name_problem(change: Change, source: Source, line: int, promised: Collection
     # What the replaced statement reads is as bound as it is on stock.
     known = above.union(helpers, promised, names.needed_by(change.anchor))
     for name in sorted(names.needed_by(change.code) - known):
-        if name in local or not _is_global(name, source, names.read_in(function)):
+        if name in local or not _is_global(name, source, names.globals_read(function)):
             return f"has no `{name}` at that place"
     for name in sorted(names.bound_by(change.code) - local):
-        if name in source.text and name in names.read_in(function):
+        if name in source.text and name in names.globals_read(function):
             return f"uses `{name}` for something else"
     return ""
 

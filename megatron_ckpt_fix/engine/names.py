@@ -42,9 +42,10 @@ def locals_at(function: Function, line: int) -> tuple[set[str], set[str]]:
 
 
 @functools.lru_cache(maxsize=8)
-def read_in(function: Function) -> set[str]:
-    nodes = (node for statement in function.body for node in ast.walk(statement))
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
+def globals_read(function: Function) -> set[str]:
+    """Names that the function reads, and that no scope within it binds."""
+    nodes = list(ast.walk(function))
+    return {node.id for node in nodes if isinstance(node, ast.Name)} - set(map(_name_bound, nodes))
 
 
 def _function_around(nodes: Iterable[ast.AST], line: int) -> Function | None:

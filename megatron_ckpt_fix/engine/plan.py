@@ -158,7 +158,7 @@ def _is_there_in_another_form(change: Change, source: Source, earlier: list[Chan
     function = source.function(change.place.function)
     if isinstance(change, Replace) or not (helpers and function):
         return False
-    return all(name in source.text and name in names.read_in(function) for name in helpers)
+    return all(name in source.text and name in names.globals_read(function) for name in helpers)
 
 
 def _why_not_found(edit: Edit, tree: Tree) -> str:

@@ -1,8 +1,18 @@
 from ..engine.fix import After, Edit, Fix, Marker, Passage, Place
-from ._places import distributed_optimizer
+from ._places import TORCH_STRATEGY, distributed_optimizer
 
 _DESCRIBE = distributed_optimizer("sharded_state_dict")
 _DEFAULT = "sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')"
+# A tree that picks a format of its own must go on finding its checkpoints.
+_NO_OTHER_CHOICE = (Passage(_DESCRIBE, (_DEFAULT,), only_here=("sharding_type",)),)
+_REFUSED = Marker(
+    Place("megatron.core.dist_checkpointing.mapping", "ShardedTensor.validate_metadata_integrity"),
+    "if self.flattened_range is not None: raise ...",
+)
+_SUPPORTED = Marker(
+    Place(TORCH_STRATEGY, "_unwrap_pyt_sharded_tensor"),
+    "if mcore_sh_ten.flattened_range is not None: ...",
+)
 
 FIX = Fix(
     name="default-format-unsupported",
@@ -21,17 +31,24 @@ FIX = Fix(
                     sharding_type = supported_format(sharding_type, metadata)
                 """,
                 uses=("formats.supported_format",),
-                # A tree that picks a format of its own must go on finding its checkpoints.
-                passages=(Passage(_DESCRIBE, (_DEFAULT,), only_here=("sharding_type",)),),
+                passages=_NO_OTHER_CHOICE,
             ),
-            unless=Marker(
-                Place(
-                    "megatron.core.dist_checkpointing.mapping",
-                    "ShardedTensor.validate_metadata_integrity",
+            unless=_REFUSED._replace(absent=True),
+        ),
+        # Some forks only lift the refusal. What they then save on one rank does not load.
+        Edit(
+            changes=(
+                After(
+                    _DESCRIBE,
+                    anchor=_DEFAULT,
+                    code="""
+                        if "distrib_optim_sharding_type" not in (metadata or {}):
+                            metadata, sharding_type = metadata or {}, "fully_reshardable"
+                    """,
+                    passages=_NO_OTHER_CHOICE,
                 ),
-                "if self.flattened_range is not None: raise ...",
-                absent=True,
             ),
+            unless=(_REFUSED, _SUPPORTED),
         ),
     ),
 )

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShard
 from megatron.core.optimizer import DistributedOptimizer
 
 from .job import Job
-from .scenarios import DEFAULT, FULLY, LEGACY
+from .scenarios import DEFAULT, FULLY, GATHERED, LEGACY, Scenario
 
 _OWN_QUEUE = "megatron.core.dist_checkpointing.strategies.async_utils"
 _NVRX_QUEUE = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
@@ -39,7 +39,7 @@ def save(job: Job, folder: Path) -> None:
             job.optimizer.save_parameter_state(_parameter_state_file(folder))
         torch.save(state, folder / f"rank{dist.get_rank()}.pt")
         return
-    content = _content_metadata(scenario.format)
+    content = _content_metadata(scenario)
     metadata = content if scenario.shared_metadata else dict(content)
     options: dict[str, Any] = {
         "content_metadata": content,
@@ -92,10 +92,14 @@ def load(job: Job, folder: Path, random: bool = True) -> None:
     tensor_parallel.get_cuda_rng_tracker().set_states(state["random"]["tracker"])
 
 
-def _content_metadata(name: str) -> dict[str, Any]:
+def _content_metadata(scenario: Scenario) -> dict[str, Any]:
+    """Up to 0.14.0 there are no `reshardable` formats, so the nearest older one stands in."""
+    name = scenario.format
     is_offered = hasattr(DistributedOptimizer, f"sharded_param_state_{name}")
     if name in ("dp_reshardable", FULLY) and not is_offered:
-        name = "fully_sharded_model_space"  # The one sharded format that 0.14.0 can save.
+        # Only the gathered format keeps each stage's own state of a tied weight.
+        copies_differ = scenario.tied and scenario.offload is not None
+        name = GATHERED if copies_differ else "fully_sharded_model_space"
     return {} if name == DEFAULT else {"distrib_optim_sharding_type": name}
 
 

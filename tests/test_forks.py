@@ -1,0 +1,160 @@
+"""Trees that have a repair of their own, or only seem to."""
+
+import json
+
+import pytest
+from forks import repair_in_disguise
+from support import CORE_FIXES, command, copy_megatron, has_fault
+
+from megatron_ckpt_fix.engine.fix import Replace
+from megatron_ckpt_fix.engine.plan import plan
+from megatron_ckpt_fix.fixes import FIXES
+from megatron_ckpt_fix.patching import find_tree
+
+BY_NAME = {fix.name: fix for fix in FIXES}
+OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"
+SCHEDULER = "megatron/core/optimizer_param_scheduler.py"
+# Run twice, these would do harm. So they look at the whole faulty passage.
+STAND_BACK = {
+    "fully-reshardable-shifted-state",
+    "default-format-unsupported",
+    "padding-only-shard",
+    "template-without-is-loading",
+}
+# Between them, these run every insertion into megatron.core that a resume meets.
+SCENARIOS = [
+    "native-dp2",
+    "native-offload-half-fully",
+    "native-step-zero-legacy",
+    "native-default-format",
+    "shared-metadata",
+    "offload-half-tied-pp2-dp2",
+    "offload-plain-gathered",
+    "offload-zero",
+    "buckets-fully",
+    "small-buckets-dp3",
+    "overlap-dp2",
+    "fp32-params",
+    "precise-fully",
+    "cached-plan",
+    "decoupled-lr",
+    "new-lr",
+    "other-decay",
+    "rollback",
+]
+
+
+@pytest.fixture(scope="module")
+def fork(megatron_root, tmp_path_factory):
+    def make(**options):
+        root = copy_megatron(megatron_root, tmp_path_factory.mktemp("fork"))
+        repair_in_disguise(root, CORE_FIXES, tmp_path_factory.mktemp("scratch"), **options)
+        return root
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def with_their_insertions(fork):
+    return fork(insertions_only=True)
+
+
+@pytest.fixture(scope="module")
+def with_all_their_repairs(fork):
+    return fork()
+
+
+@pytest.mark.parametrize("fix", CORE_FIXES, ids=lambda fix: fix.name)
+def test_each_fix_on_its_own_repair_under_other_names(
+    fix, with_their_insertions, with_all_their_repairs, megatron_root, release
+):
+    expected = "pending" if has_fault(fix.name, release) else "fixed-upstream"
+    if fix.name in STAND_BACK:
+        expected = "unrecognised"
+    assert plan(fix, find_tree(with_their_insertions)).state.value == expected
+    steps = plan(fix, find_tree(megatron_root)).steps
+    if any(isinstance(step.change, Replace) for step in steps):
+        assert plan(fix, find_tree(with_all_their_repairs)).state.value == "unrecognised"
+
+
+def test_insertions_on_top_of_theirs_do_no_harm(with_their_insertions, transformer_engine):
+    done = command(
+        "selftest", *SCENARIOS, "--json", path=[with_their_insertions, transformer_engine]
+    )
+    found = {row["name"]: row["fixed"] for row in json.loads(done.stdout)["scenarios"]}
+    assert {name: (each["outcome"], each["alarm"]) for name, each in found.items()} == (
+        dict.fromkeys(SCENARIOS, ("exact", False))
+    ), found
+
+
+def state(fix, root, path, old, new):
+    folder = find_tree(root)
+    assert old in folder.read(path)
+    folder.write(path, folder.read(path).replace(old, new))
+    return plan(BY_NAME[fix], folder).state.value
+
+
+SLICE = "state_ten = world_tensors[state_key][param_world_start:param_world_end]"
+STEP = "self.step(increment=num_steps)"
+SHIFTED = "fully-reshardable-shifted-state"
+
+
+@pytest.mark.parametrize(
+    ("fix", "path", "old", "new"),
+    [
+        (SHIFTED, OPTIMIZER, SLICE, SLICE.replace("start:", "start - pad:")),
+        (SHIFTED, OPTIMIZER, SLICE, f"param_world_start -= pad; {SLICE}"),
+        (SHIFTED, OPTIMIZER, "+= gbuf_world_numel_unpadded", "+= gbuf_world_numel"),
+        (SHIFTED, OPTIMIZER, "in buffer.param_index_map.items():", "in buffer.unpadded.items():"),
+        ("scheduler-adds-steps", SCHEDULER, STEP, f"num_steps -= self.num_steps\n        {STEP}"),
+        ("mixed-dtype-index-mismatch", OPTIMIZER, "*shard_fp32_params_this_group,", "*in_order,"),
+        ("param-groups-collide", OPTIMIZER, "map[needed_groups] = param_group", "map.add(1)"),
+    ],
+)
+def test_a_repair_of_another_shape_is_unrecognised(fix, path, old, new, megatron_root):
+    assert state(fix, megatron_root, path, old, new) == "unrecognised"
+
+
+@pytest.mark.parametrize(
+    ("fix", "path", "function"),
+    [
+        (SHIFTED, OPTIMIZER, "sharded_param_state_fully_reshardable"),
+        ("padding-overruns-bucket", OPTIMIZER, "sharded_param_state_dp_reshardable"),
+        ("uninitialised-padding", OPTIMIZER, "sharded_state_dict"),
+        (
+            "layerwise-rejects-own-state",
+            "megatron/core/optimizer/layer_wise_optimizer.py",
+            "LayerWiseDistributedOptimizer",
+        ),
+        (
+            "failed-writer-hangs",
+            "megatron/core/dist_checkpointing/strategies/filesystem_async.py",
+            "write_preloaded_data_multiproc",
+        ),
+        (
+            "failed-writer-hangs",
+            "megatron/core/dist_checkpointing/strategies/async_utils.py",
+            "PersistentAsyncCaller",
+        ),
+        (
+            "default-format-unsupported",
+            "megatron/core/dist_checkpointing/mapping.py",
+            "validate_metadata_integrity",
+        ),
+    ],
+)
+def test_a_renamed_function_is_never_fixed_upstream(fix, path, function, megatron_root):
+    found = state(fix, megatron_root, path, function, f"{function}2")
+    edited = {c.place.function for edit in BY_NAME[fix].edits for c in edit.changes}
+    is_edited = any(function in name.split(".") for name in edited)
+    assert found == ("unrecognised" if is_edited else "pending")
+
+
+def test_skipping_the_step_is_not_upstreams_repair(megatron_root):
+    folder = find_tree(megatron_root)
+    before, _, after = folder.read(OPTIMIZER).rpartition(
+        "tensors[key] = LocalNonpersistentObject(tensors[key])"
+    )
+    folder.write(OPTIMIZER, before + after)
+    steps = plan(BY_NAME["scalar-step-treated-as-shard"], folder).steps
+    assert "tensors.pop('step', None)" in steps[0].change.code
