@@ -1,5 +1,7 @@
 """A harmless marker in each kind of pickle: stock runs it, and the fixes refuse it unrun."""
 
+import argparse
+import dataclasses
 import functools
 import io
 import os
@@ -30,6 +32,11 @@ class Marker:
 
 class Other(Marker):
     pass
+
+
+@dataclasses.dataclass
+class Batch:
+    tokens: object
 
 
 class Nested:
@@ -83,7 +90,7 @@ def each_kind():
     extra_state = as_object("a._extra_state", as_tensor({"recipe": Marker()}))
     return {
         "index": saved_and_loaded({}, mark_index),
-        "common": saved_and_loaded({"args": Marker()}),
+        "common": saved_and_loaded({"opt_param_scheduler": Marker()}),
         "object": saved_and_loaded(as_object("rng", [Marker()])),
         "nested": saved_and_loaded(as_object("rng", Nested())),
         "extra state": saved_and_loaded(extra_state, use=as_transformer_engine_does),
@@ -107,7 +114,7 @@ def plan_cache():
 
 def ways_to_allow():
     def load():
-        return saved_and_loaded({"args": Marker()} | as_object("rng", Other()))
+        return saved_and_loaded({"data": Marker()} | as_object("rng", Other()))
 
     found = {"none": load()}
     line = (found["none"]["error"] or "").partition("MEGATRON_CKPT_FIX_ALLOW=")[2]
@@ -129,7 +136,7 @@ def ways_to_allow():
 def warnings_at_save():
     import toy
 
-    extra = {"args": Marker()} | as_object("a._extra_state", as_tensor(Other()))
+    extra = {"data": Marker()} | as_object("a._extra_state", as_tensor(Other()))
     with tempfile.TemporaryDirectory() as folder:
         toy.save(folder, toy.OLD)
         with mock.patch.dict(os.environ, MEGATRON_CKPT_FIX_STRICT="1"):
@@ -144,7 +151,6 @@ def warnings_at_save():
 
 def what_real_jobs_store():
     """The classes in Megatron-LM's arguments, its random and rerun state, and FP8's extra state."""
-    import argparse
     import enum
     import random
     import signal
@@ -168,10 +174,28 @@ def what_real_jobs_store():
     return found["error"], repr(loaded.get("all")) == repr(values)
 
 
+def own_classes():
+    """As a framework keeps them among its arguments, and in the batches of a step to be rerun."""
+    from megatron.core.rerun_state_machine import RerunDataIterator
+
+    batches = RerunDataIterator(iter([]))
+    batches.saved_microbatches.append(Batch(torch.arange(3)))
+    args = argparse.Namespace(sets=[Batch("sums")], other=Marker())
+    extra = {"args": args} | as_object("rerun_state_machine_state", batches.state_dict())
+    loaded = {}
+    with mock.patch("logging.Logger.callHandlers") as logged:
+        found = saved_and_loaded(extra, use=loaded.update)
+    messages = [call[0][0].getMessage() for call in logged.call_args_list]
+    found["warnings"] = [each for each in messages if "allowlist" in each]
+    found["args"] = repr(loaded.get("args"))
+    found["batches"] = repr(loaded.get("rerun_state_machine_state", {}).get("saved_microbatches"))
+    return found
+
+
 @pytest.fixture(scope="module")
 def seen():
     functions = each_kind, plan_cache, ways_to_allow, warnings_at_save, what_real_jobs_store
-    return in_job(__name__, *functions)
+    return in_job(__name__, *functions, own_classes)
 
 
 def is_refused(result):
@@ -218,6 +242,16 @@ def test_saving_an_unknown_class_warns_once(seen):
     assert stock[2] == []
     assert warning.endswith(f"ALLOW={NAME},{OTHER}")
     assert strict.startswith("refused") and kept == "old"
+
+
+def test_dataclasses_are_rebuilt_and_other_arguments_replaced(seen):
+    found = seen["own_classes"][1]
+    assert (found["error"], found["ran"]) == (None, [])
+    other = f"<placeholder for '{NAME}'>"
+    assert found["args"] == f"Namespace(sets=[Batch(tokens='sums')], other={other})"
+    assert found["batches"] == "[Batch(tokens=tensor([0, 1, 2]))]"
+    at_save, at_load = found["warnings"]
+    assert all("placeholders" in each and each.endswith(f"={NAME}") for each in (at_save, at_load))
 
 
 def test_the_allowlist_covers_what_real_jobs_store(seen):

@@ -2,9 +2,10 @@
 
 _BY_MODULE = {
     "argparse": "Namespace",
-    "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str "
-    "tuple",
+    "builtins": "bool bytearray bytes complex dict float frozenset int list object range set "
+    "slice str tuple",
     "collections": "OrderedDict defaultdict deque",
+    "copyreg": "__newobj_ex__ _reconstructor",
     "datetime": "timedelta",
     "_io": "BytesIO",
     "pathlib": "PosixPath PurePosixPath",
@@ -35,8 +36,9 @@ _BY_MODULE = {
     "megatron.core.transformer.enums": "AttnBackend AttnMaskType AttnType CudaGraphModule "
     "CudaGraphScope InferenceCudaGraphScope LayerType ModelType",
     "multistorageclient.pathlib": "MultiStoragePath",
-    "transformer_engine.common.recipe": "DelayedScaling Float8BlockScaling Float8CurrentScaling "
-    "Format MMParams MXFP8BlockScaling NVFP4BlockScaling QParams _FormatHelper",
+    "transformer_engine.common.recipe": "CustomRecipe DelayedScaling Float8BlockScaling "
+    "Float8CurrentScaling Format MMParams MXFP8BlockScaling NVFP4BlockScaling QParams "
+    "_FormatHelper",
 }
 KNOWN = frozenset(f"{module}.{n}" for module, names in _BY_MODULE.items() for n in names.split())
 
@@ -54,8 +56,14 @@ OPTIMIZERS = (
 # Each takes the bytes of a further pickle, in which a plain pickle holds a tensor's storage.
 NESTING = ("torch.storage._load_from_bytes", "megatron.core.safe_globals.safe_load_from_bytes")
 
-# Some Pythons store an enum's member as a call to this. It is allowed for nothing else.
+# A nested class, and in some Pythons an enum's member, is stored as a call to this. It never runs.
 GETATTR = "builtins.getattr"
+
+# A placeholder that is saved again names its class through this. It never runs either.
+RESOLVE = "pkgutil.resolve_name"
+
+# Its `qfactory` is a function of the user's choice.
+CUSTOM_RECIPE = "transformer_engine.common.recipe.CustomRecipe"
 
 _PYTHON_2 = {"unicode": "str", "long": "int", "xrange": "range"}
 

@@ -1,6 +1,8 @@
 """Decides which names a checkpoint may hold, and words the refusal."""
 
 import os
+import pickle
+import threading
 from collections.abc import Iterable, Set
 from typing import Any
 
@@ -10,16 +12,21 @@ from . import settings
 from .allowlist import KNOWN, NESTING, OPTIMIZERS
 from .errors import CheckpointFixError
 from .pickle_scan import UNSEEN
+from .report import log_warning
+
+_warned: set[str] = set()
+_lock = threading.Lock()
 
 
-class Untrusted(CheckpointFixError):
+class Untrusted(CheckpointFixError, pickle.UnpicklingError):
     """A pickle names something that is not on the allowlist."""
 
     names: frozenset[str] = frozenset()
 
 
 def opted_out() -> bool:
-    return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")
+    value = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "")
+    return value.lower() in ("1", "y", "yes", "true")
 
 
 def trusted_by_torch(name: str) -> Any:
@@ -40,21 +47,38 @@ def untrusted(names: Iterable[str]) -> set[str]:
     return {name for name in others if trusted_by_torch(name) is None}
 
 
-def refusal(where: object, names: Set[str]) -> Untrusted:
-    error = Untrusted(f"{where} was not loaded, since it {complaint(names)}")
+def refusal(where: object, names: Set[str], fix: str = "checkpoint-read-unchecked") -> Untrusted:
+    error = Untrusted(f"{where} was not loaded, since it {complaint(names, fix)}")
     error.names = frozenset(names)
     return error
 
 
-def complaint(names: Set[str]) -> str:
+def warn_of_placeholders(where: object, names: Set[str]) -> None:
+    """Once for a file, which Megatron reads several times in one load."""
+    if not names:
+        return
+    message = f"{where} has placeholders in its arguments or configs, since it {complaint(names)}"
+    with _lock:
+        if message not in _warned:
+            _warned.add(message)
+            log_warning(message)
+
+
+def complaint(names: Set[str], fix: str = "") -> str:
+    """It ends with the line to copy."""
+    other_way = f" {way_back(fix)}." if fix else ""
     if UNSEEN in names:
         return (
-            "holds a pickle that cannot be inspected, and so could call anything. If you trust it, "
-            "set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
+            f"holds a pickle that cannot be inspected, and so could call anything.{other_way} "
+            "If you trust it, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
         )
     line = ",".join(sorted({*settings.allowed(), *names}))
     shown = line if line.replace(",", "_").replace(".", "_").isidentifier() else ascii(line)
     return (
         f"names what is not on the allowlist: {', '.join(map(ascii, sorted(names)))}. A pickle can "
-        f"call whatever it names. If you trust it, set {settings.ALLOW}={shown}"
+        f"call whatever it names.{other_way} If you trust it, set {settings.ALLOW}={shown}"
     )
+
+
+def way_back(fix: str) -> str:
+    return f"{settings.DISABLE}={fix} gives stock's loader back"
