@@ -69,12 +69,24 @@ def test_both_formats_are_restricted_alike(is_zip, tmp_path):
 
 
 @either_format
-def test_a_file_that_is_cut_anywhere_is_called_damaged(is_zip, tmp_path):
-    content = saved(STATE, is_zip)
+@pytest.mark.parametrize("state", [STATE, torch.ones(0)])
+def test_a_file_that_is_cut_anywhere_is_called_damaged(is_zip, state, tmp_path):
+    content = saved(state, is_zip)
     for size in range(0, len(content), 7):
         with pytest.raises(CheckpointFixError, match=rf"file\.pt is damaged.*{WAY_BACK}") as caught:
             read(content[:size], tmp_path)
         assert isinstance(caught.value, EOFError) and isinstance(caught.value, pickle.PickleError)
+
+
+def test_no_flipped_bit_gets_a_zip_past_its_checks():
+    content = saved(BASE)
+    for at in range(0, len(content) * 8, 3):
+        spoiled = bytearray(content)
+        spoiled[at // 8] ^= 1 << at % 8
+        try:
+            assert read_torch_file(io.BytesIO(spoiled)).equal(BASE)
+        except CheckpointFixError as error:
+            assert WAY_BACK in str(error)
 
 
 def test_the_errors_of_the_file_system_are_stocks(tmp_path):

@@ -72,10 +72,10 @@ def _fill(target: torch.TypedStorage, file: Any, where: object) -> None:
     storage = target._untyped_storage
     on_host = storage.device.type == "cpu"
     data = allocate(0).set_(storage) if on_host else allocate(storage.nbytes())
-    count, buffer = int.from_bytes(file.read(8), "little"), bytes_of(data)
+    length, buffer = file.read(8), bytes_of(data)
     while buffer and (size := file.readinto(buffer)):
         buffer = buffer[size:]
-    if buffer or count * target.dtype.itemsize != storage.nbytes():
+    if buffer or length != (storage.nbytes() // target.dtype.itemsize).to_bytes(8, "little"):
         raise Garbled(f"{where} is damaged: a tensor is cut short, or its length is garbled")
     if not on_host:
         storage.copy_(data.untyped_storage())

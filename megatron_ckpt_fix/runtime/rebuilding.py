@@ -100,7 +100,7 @@ def compares_plainly(value: Any) -> bool:
 
 
 def _fields(cls: type) -> list[str]:
-    declared = types.SimpleNamespace(__dataclass_fields__=lookup(cls, "__dataclass_fields__"))
+    declared: Any = types.SimpleNamespace(__dataclass_fields__=lookup(cls, "__dataclass_fields__"))
     return [field.name for field in dataclasses.fields(declared)]
 
 

@@ -20,6 +20,8 @@ from .old_format import is_old_format, load_old_format
 from .trust import Untrusted, refusal, untrusted, way_back
 from .unpickling import Garbled, extra_states, load_archive, load_pickle, names_in_extra_state
 
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError
+
 
 class Missing(Damaged, FileNotFoundError):
     """Also of the type that `torch.load` raises."""
@@ -101,7 +103,7 @@ def _repacked(file: Any) -> io.BytesIO | None:
     repacked = io.BytesIO()
     # If it is not such a zip, or fails its CRCs, the caller reports the damage that it met.
     with (
-        contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError),
+        contextlib.suppress(*_ZIP_ERRORS),
         zipfile.ZipFile(file) as packed,
         zipfile.ZipFile(repacked, "w") as plain,
     ):

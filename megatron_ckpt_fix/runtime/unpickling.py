@@ -197,7 +197,8 @@ def load_quietly(archive: Archive, placeholders: bool) -> Any:
 
 
 def extra_states(state: object) -> list[Any]:
-    found, pending, seen = [], [state], set()
+    found: list[Any] = []
+    pending, seen = [state], set()
     while pending:
         if isinstance(branch := pending.pop(), dict) and id(branch) not in seen:
             seen.add(id(branch))
