@@ -78,3 +78,9 @@ def test_what_cannot_be_read_is_not():
     unreadable = freed, quantized, torch.ones(4, device="meta"), torch.ones(4).to_sparse()
     assert not any(map(is_readable, unreadable))
     assert is_readable(torch.ones(0)) and is_readable(torch.nn.Parameter(torch.ones(1)))
+
+
+def test_the_storage_can_still_be_freed_and_strides_do_not_matter():
+    tensor = torch.arange(12.0)
+    assert total(tensor[1::2]) == total(tensor[1::2].clone())
+    tensor.untyped_storage().resize_(0)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from ..runtime.ranks import from_first_rank
 from ._job import Job
-from ._shards import as_bytes
+from ._shards import checksum
 
 STREAMS = "python", "numpy", "torch", "device"  # As the guard names them.
 
@@ -74,7 +74,7 @@ def _epoch_holders(data: Any) -> dict[str, Any]:
 
 def _digest(value: Any) -> int:
     if isinstance(value, torch.Tensor):
-        return zlib.crc32(as_bytes(value).numpy().data)
+        return checksum(value)
     torch.save(value, file := io.BytesIO())
     return zlib.crc32(file.getvalue())
 

@@ -1,5 +1,6 @@
 """A rank's own part of a tensor, which for a plain tensor is all of it."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -7,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..runtime.fingerprints import Box
+from ..runtime.host_view import host_view
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,6 +51,10 @@ def window(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(host_view(as_bytes(tensor)).data)
 
 
 def _spans(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zlib
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ from safetensors.torch import save_file
 from ..runtime import ranks
 from ..runtime.errors import Damaged
 from ..runtime.plain_layout import CHECKSUMS
-from ._shards import as_bytes
+from ._shards import checksum
 
 
 def write_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
@@ -23,7 +22,7 @@ def write_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
         storage = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
-    checksums = json.dumps({name: _checksum(tensor) for name, tensor in separate.items()})
+    checksums = json.dumps({name: checksum(tensor) for name, tensor in separate.items()})
     path.touch()
     mode = path.stat().st_mode
     save_file(separate, path, {"format": "pt", CHECKSUMS: checksums})
@@ -39,10 +38,6 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
     except (SafetensorError, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error})") from None
     for name in sorted(checksums.keys() & weights.keys())[ranks.rank() :: ranks.size()]:
-        if _checksum(weights[name]) != checksums[name]:
+        if checksum(weights[name]) != checksums[name]:
             raise Damaged(f"{path} is damaged: {name!r} fails its CRC-32")
     return weights
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(as_bytes(tensor).numpy().data)

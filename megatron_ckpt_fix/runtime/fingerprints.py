@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from .host_view import host_view
+
 _CHUNK = 2**22  # Elements. On a device each takes 8 bytes while its chunk is summed.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROWS, _COLUMNS = 1 << 62, 0  # Where the two kinds of weight start in one random sequence.
@@ -96,7 +98,7 @@ class Sums:
 
 def _on_device(bits: torch.Tensor) -> Any:
     """On the host numpy is twice as fast as torch, and needs no scratch memory."""
-    return bits.numpy() if bits.is_cpu else bits
+    return host_view(bits) if bits.is_cpu else bits
 
 
 def _blocks(start: int, stop: int, width: int) -> Iterator[tuple[range, range]]:

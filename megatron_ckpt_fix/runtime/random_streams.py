@@ -9,6 +9,8 @@ from typing import Any
 import numpy
 import torch
 
+from .host_view import host_view
+
 _SHAPES = (16,), (5056,)  # Of the state of a GPU's generator, and of the host's.
 
 
@@ -53,7 +55,7 @@ def _digest(state: Any) -> str:
     if isinstance(state, torch.Generator):
         state = state.get_state()
     if isinstance(state, torch.Tensor):
-        content = state.cpu().numpy().tobytes()
+        content = host_view(state.cpu()).tobytes()
     elif isinstance(state, tuple):
         content = numpy.asarray(state[1], numpy.uint32).tobytes() + repr(state[2:]).encode()
     else:  # numpy's, if the user has given it another kind of generator.

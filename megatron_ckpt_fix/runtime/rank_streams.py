@@ -58,7 +58,8 @@ def own_rank_streams(chosen: dict[str, Any], loaded: Any, template: Any, group: 
         return chosen
     if record["version"] != _VERSION:
         raise CheckpointFixError(
-            "this checkpoint's random state is from a newer megatron-ckpt-fix: upgrade it"
+            "this checkpoint's random state is from a newer megatron-ckpt-fix: upgrade it, or give "
+            f"every rank the first one's state, as stock does, with {_ACCEPT}"
         )
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     if record["world_size"] != world_size:
@@ -93,4 +94,6 @@ def _same(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(_same, one, other))
     if isinstance(one, torch.Generator):
         return _same(one.get_state(), other.get_state())
+    if isinstance(one, torch.Tensor):  # numpy would make its storage unresizable.
+        return isinstance(other, torch.Tensor) and torch.equal(one.cpu(), other.cpu())
     return bool(numpy.array_equal(one, other) if hasattr(one, "shape") else one == other)
