@@ -5,6 +5,7 @@ the setters skip what they are not given, so every rank gets everything.
 """
 
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterator
@@ -24,7 +25,7 @@ def find_helpers(model: torch.nn.Module, optimizers: list[Any], given: Any) -> A
         given = sys.modules["dmuon"]
     if given is None:
         modules = [type(optimizer).__module__.partition(".")[0] for optimizer in optimizers]
-        given = next((m for m in map(sys.modules.get, modules) if not _missing(m)), None)
+        given = next((m for m in map(sys.modules.get, modules) if _has_own_helpers(m)), None)
     elif missing := _missing(given):
         raise CheckpointFixError(f"helpers: {given!r} lacks {some(missing)}")
     if given is not None and len(optimizers) > 1:
@@ -78,6 +79,18 @@ def leaves_of(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves_of(value, f"{path}.{key}".lstrip("."))
     else:
         yield path, state
+
+
+def _has_own_helpers(module: Any) -> bool:
+    """torch has four functions of these names too, which a module may import, wrap or imitate."""
+    return not _missing(module) and not any(_is_torchs(getattr(module, n)) for n in _FUNCTIONS)
+
+
+def _is_torchs(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    home = str(getattr(function, "__module__", ""))
+    return home.startswith("torch.") or "options" in inspect.signature(function).parameters
 
 
 def _missing(helpers: Any) -> list[str]:
