@@ -1,7 +1,10 @@
 """The names of a checkpoint's files, and which paths are on a file system."""
 
+import functools
 import os
 import re
+import sys
+from typing import Any
 
 AnyPath = str | os.PathLike[str]
 
@@ -19,8 +22,29 @@ STAGING = f"{TEMPORARY}staging-"
 
 
 def is_local(path: object) -> bool:
-    """False for an object store's address, even after `Path` has dropped one of its slashes."""
-    return bool(path) and not re.match(r"[A-Za-z][\w+.-]+:/", str(path))
+    """False for an object store's address, and for a path that multi-storage-client maps to one."""
+    if not path or re.match(r"[A-Za-z][\w+.-]+:/", str(path)):  # `Path` drops one of the slashes.
+        return False
+    client = storage_client()
+    if client is None:
+        return True
+    # We hand real paths back to Megatron, so those must not be mapped either.
+    spellings = {str(path), os.path.realpath(str(path))}
+    return not any(_is_mapped(client, os.environ.get("MSC_CONFIG"), each) for each in spellings)
+
+
+def storage_client() -> Any:
+    """multi-storage-client (MSC), if Megatron sends its files through it. Imports neither."""
+    module = sys.modules.get("megatron.core.msc_utils")
+    feature: Any = getattr(module, "MultiStorageClientFeature", None)
+    return feature.import_package() if feature and feature.is_enabled() else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_mapped(client: Any, config_file: str | None, path: str) -> bool:
+    # A mapped prefix ends in a slash, and the folder may be that very prefix.
+    storage, _ = client.resolve_storage_client(os.path.join(path, ""))
+    return not storage.is_default_profile()
 
 
 def is_plain_name(name: object) -> bool:
