@@ -1,6 +1,7 @@
 """Every fix, in the order of the patch series. New fixes go last, so that no patch is renamed."""
 
 from . import (
+    async_save_shares_host_tensors,
     bridge_rounds_offload_masters,
     cached_plan_omits_new_key,
     checkpoint_read_unchecked,
@@ -110,4 +111,5 @@ FIXES = (
     guard.FIX,
     offload_tied_copy_replaced.FIX,
     fsdp2_stale_state_dict.FIX,
+    async_save_shares_host_tensors.FIX,
 )

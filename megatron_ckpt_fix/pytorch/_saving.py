@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor
 from ..runtime import plain_layout, ranks
 from ..runtime.durable import sync
 from ..runtime.errors import CheckpointFixError
-from ..runtime.journal import finish_interrupted_save
+from ..runtime.journal import finish_interrupted_save, remove_outdated
 from ..runtime.layout import COMMON, CONFIG, INDEX, AnyPath, is_local
+from ..runtime.leftovers import discarding_on_error
 from ..runtime.plain_layout import FULL, SHARDED, Manifest, read_manifest
 from ..runtime.sealing import seal_files
 from ..runtime.staged_save import StagedSave
@@ -73,23 +74,25 @@ def save(
     with explained(doing):
         older = ranks.from_first_rank(lambda: _prepare(folder))
         staged = StagedSave(folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False)
-        target = Path(staged.folder)
-        if layout == SHARDED:
-            state = _write_shards(target, job, weights, state)
-        else:
-            weights, state = _gathered(job, weights, state)
-    with together(doing):
-        torch.save(own, target / plain_layout.rank_file(ranks.rank()))
-        sync(target / plain_layout.rank_file(ranks.rank()))
-        if ranks.rank() == 0:
-            shared |= {} if state is None else {plain_layout.OPTIMIZER[layout]: state}
-            _write_shared(target, layout, weights, shared, along)
+    with discarding_on_error(target := Path(staged.folder)):
+        with explained(doing):
+            if layout == SHARDED:
+                state = _write_shards(target, job, weights, state)
+            else:
+                weights, state = _gathered(job, weights, state)
+        with together(doing):
+            torch.save(own, target / plain_layout.rank_file(ranks.rank()))
+            sync(target / plain_layout.rank_file(ranks.rank()))
+            if ranks.rank() == 0:
+                shared |= {} if state is None else {plain_layout.OPTIMIZER[layout]: state}
+                _write_shared(target, layout, weights, shared, along)
+        with explained(doing):
+            shard = f"__{ranks.rank()}_0.distcp"
+            first = [*shared, INDEX, plain_layout.WEIGHTS] * (ranks.rank() == 0)
+            mine = [plain_layout.rank_file(ranks.rank()), shard, *first]
+            seal_files(target, [name for name in mine if (target / name).exists()])
+            record_fingerprints(job, target)
     with explained(doing):
-        shard = f"__{ranks.rank()}_0.distcp"
-        first = [*shared, INDEX, plain_layout.WEIGHTS] * (ranks.rank() == 0)
-        mine = [plain_layout.rank_file(ranks.rank()), shard, *first]
-        seal_files(target, [name for name in mine if (target / name).exists()])
-        record_fingerprints(job, target)
         staged.publish()
         ranks.from_first_rank(lambda: _remove_leftovers(folder, older))
 
@@ -232,4 +235,4 @@ def _remove_leftovers(folder: Path, older: list[str]) -> None:
     current = read_manifest(folder)
     for name in set(older).difference(current.files if current else older):
         if is_reserved(name):  # A file that was copied along may have been the user's original.
-            (folder / name).unlink(missing_ok=True)
+            remove_outdated(folder / name)

@@ -3,19 +3,27 @@
 import contextlib
 import errno
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from . import permissions
 from .layout import SHARD, TEMPORARY, AnyPath, is_local
+
+# How file systems say that they have no fsync, or none for folders.
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_NO_FOLDER_SYNC = (*_NO_SYNC, errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR, errno.EROFS)
 
 
 def sync(path: AnyPath) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Does nothing where it cannot be done, as for a folder that we may enter but not read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no fsync.
+        if error.errno not in (_NO_FOLDER_SYNC if os.path.isdir(path) else _NO_SYNC):
             raise
     finally:
         os.close(descriptor)
@@ -29,7 +37,7 @@ def make_durable(checkpoint: AnyPath) -> None:
     for folder, folders, files in os.walk(top):
         folders[:] = [name for name in folders if not name.startswith(TEMPORARY)]
         for file in (Path(folder, name) for name in files if not SHARD.search(name)):
-            if file.is_file() and os.access(file, os.W_OK):  # Else this job did not write it.
+            if os.path.isfile(file) and os.access(file, os.W_OK):  # Else this job did not write it.
                 sync(file)
         sync(folder)
     sync(top.parent)
@@ -37,19 +45,38 @@ def make_durable(checkpoint: AnyPath) -> None:
 
 @contextlib.contextmanager
 def replacing(path: AnyPath, follow_link: bool = True) -> Iterator[str]:
-    """Gives a name to write to. That file then takes the place of `path` in one step."""
+    """Gives a name to write to. That file then takes the place of `path` in one step.
+
+    With `follow_link` this stands in for stock's write into `path`. Where a new file would not
+    come to the same, the name is `path` itself, so that the write succeeds or fails as on stock.
+    """
     if not is_local(path):
         yield str(path)
         return
     target = Path(os.path.realpath(path) if follow_link else path)
     temporary = target.with_name(TEMPORARY + target.name)
+    if follow_link and not _can_stand_in(temporary, target):
+        yield str(path)
+        sync(path)
+        return
     try:
+        temporary.unlink(missing_ok=True)  # A killed job's, which may have another mode.
+        if follow_link:  # First, since the write may set a mode of its own.
+            temporary.touch()
+            permissions.pass_on(target, temporary)
         yield str(temporary)
-        if target.exists():
-            with contextlib.suppress(PermissionError):  # Some mounts have one mode for all files.
-                shutil.copymode(target, temporary)
+        if not follow_link:
+            permissions.pass_on(target, temporary)
         sync(temporary)
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     sync(target.parent)
+
+
+def _can_stand_in(temporary: Path, target: Path) -> bool:
+    folder = target.parent
+    if not os.path.isdir(folder) or any(map(permissions.is_read_only, (folder, temporary, target))):
+        return False
+    has_other_names = target.exists() and target.stat().st_nlink > 1
+    return not has_other_names and permissions.are_replaceable(folder, [target.name])

@@ -24,10 +24,16 @@ from .layout import (
     is_local,
     is_plain_name,
 )
+from .permissions import is_read_only
+from .report import log_warning
 
 # Stock Megatron fails on this file, and some releases print the key.
 _KEY = "interrupted_save_to_be_finished_by_megatron_ckpt_fix"
 _VERSION = 1
+_AS_STOCK = (
+    "Stock Megatron cannot load it either: MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place "
+    "leaves the folder to it"
+)
 
 
 class Journal(NamedTuple):
@@ -55,39 +61,59 @@ def finish_interrupted_save(checkpoint: AnyPath) -> None:
             raise CheckpointFixError(
                 f"a save to {checkpoint} was interrupted while its files were moved into place, "
                 f"and that cannot be finished: {error}. Nothing is lost: load it once with write "
-                f"access, or load a copy that includes the hidden folder {journal.staging}"
+                f"access, or load a copy that includes the hidden folder {journal.staging}. "
+                + _AS_STOCK
             ) from error
 
 
 def read_journal(folder: Path) -> Journal | None:
     try:
         found = json.loads((folder / CONFIG).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):  # Not a journal.
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):  # Not a journal.
         return None
     if not (isinstance(found, dict) and _KEY in found):
         return None
     if found[_KEY] != _VERSION:
-        raise CheckpointFixError(f"{folder / CONFIG} is from a newer megatron-ckpt-fix: upgrade it")
+        raise CheckpointFixError(
+            f"{folder / CONFIG} is from a newer megatron-ckpt-fix: upgrade it. {_AS_STOCK}"
+        )
     staging, files = found.get("staging"), found.get("files")
     is_valid = isinstance(files, list) and all(map(is_plain_name, [staging, *files]))
     if not (is_valid and str(staging).startswith(STAGING)):
-        raise Damaged(f"{folder / CONFIG} is damaged: it does not list an interrupted save's files")
+        raise Damaged(
+            f"{folder / CONFIG} is damaged: it does not list an interrupted save's files. "
+            + _AS_STOCK
+        )
     return Journal(str(staging), list(files or ()))
+
+
+def remove_outdated(file: Path) -> None:
+    """For a file of an older save. Stock leaves those, so one that stays fails no save."""
+    try:
+        if not is_read_only(file):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        log_warning(f"a file of an older save could not be removed, and can be deleted: {error}")
 
 
 def _move(folder: Path, journal: Journal) -> None:
     staging = folder / journal.staging
     if not (staging / CONFIG).exists():
         if read_journal(folder) == journal:
-            raise Damaged(f"{staging} is missing, and held a part of the interrupted save {folder}")
+            raise Damaged(
+                f"{staging} is missing, and held a part of the interrupted save {folder}. "
+                + _AS_STOCK
+            )
         return  # Another rank has finished.
     for name in journal.files:
         if name != CONFIG:
             with contextlib.suppress(FileNotFoundError):  # It has been moved already.
                 os.replace(staging / name, folder / name)
     for name in set(os.listdir(folder)) - set(journal.files):
-        if name in (COMMON, GUARD, MANIFEST, SIDECAR) or SHARD.match(name):  # Of an older save.
+        if name in (GUARD, SIDECAR):  # They would contradict the new files.
             (folder / name).unlink(missing_ok=True)
+        elif name in (COMMON, MANIFEST) or SHARD.match(name):
+            remove_outdated(folder / name)
     sync(folder)
     with contextlib.suppress(FileNotFoundError):
         os.replace(staging / CONFIG, folder / CONFIG)

@@ -7,7 +7,8 @@ from pathlib import Path
 from . import sidecar
 from .errors import Damaged
 from .index import file_sizes
-from .layout import COMMON, INDEX, SHARD, SIDECAR, AnyPath, is_local
+from .layout import COMMON, CONFIG, INDEX, SHARD, SIDECAR, AnyPath, is_local
+from .permissions import are_replaceable
 from .ranks import failing_together, from_first_rank, gathered, own_files
 
 
@@ -15,7 +16,10 @@ def seal(checkpoint: AnyPath, backend: str) -> None:
     if not is_local(checkpoint) or backend != "torch_dist":
         return
     folder = Path(checkpoint)
-    seal_files(folder, [n for n in own_files(folder) if n in (INDEX, COMMON) or SHARD.search(n)])
+    # Sealing replaces metadata.json. A tree that stages its own saves may have moved it by now.
+    if from_first_rank(lambda: (folder / CONFIG).exists() and are_replaceable(folder, [CONFIG])):
+        names = [n for n in own_files(folder) if n in (INDEX, COMMON) or SHARD.search(n)]
+        seal_files(folder, names)
 
 
 def seal_files(folder: Path, names: list[str]) -> None:

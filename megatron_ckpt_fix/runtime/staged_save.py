@@ -1,43 +1,70 @@
 """Saves into a hidden folder, so that the old checkpoint stays whole until the new one is."""
 
 import contextlib
+import errno
 import itertools
 import os
 import pickle
-import shutil
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from . import journal
+from . import journal, permissions
 from .durable import sync
 from .errors import CheckpointFixError, Damaged
 from .index import check_files, check_index
-from .layout import INDEX, STAGING, is_local
-from .ranks import failing_together, findings, from_first_rank, own_files
+from .layout import (
+    COMMON,
+    CONFIG,
+    GUARD,
+    INDEX,
+    MANIFEST,
+    SHARD,
+    SIDECAR,
+    STAGING,
+    is_local,
+    storage_client,
+)
+from .leftovers import clear_leftovers, discarding_on_error
+from .ranks import findings, from_first_rank, own_files
 from .report import warn
+from .write_errors import on_every_rank, on_first_rank
 
+_AS_STOCK = (
+    "To write in place as stock does, set MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place"
+)
 _numbers = itertools.count()
 _in_background: "weakref.WeakSet[StagedSave]" = weakref.WeakSet()
 
 
 class StagedSave:
-    """Every rank makes one, writes to `folder`, and publishes."""
+    """Every rank makes one, writes to `folder`, and publishes.
+
+    `or_in_place` is for Megatron's saves, which can fall back on what stock does.
+    """
 
     def __init__(
         self, checkpoint: Any, backend: str, has_index: bool = True, or_in_place: bool = True
     ) -> None:
         self.folder, self._has_index = checkpoint, has_index
+        self._checkpoint, self._or_in_place = checkpoint, or_in_place
         self._staging: Path | None = None
         self._number = next(_numbers)
         self._superseded = False
         if not is_local(checkpoint) or backend != "torch_dist":
             return
-        name = from_first_rank(lambda: _begin(Path(checkpoint)))
+        name = on_first_rank(lambda: self._begin(Path(checkpoint)), self._explain)
+        if not name:
+            _warn_of_writing_in_place(
+                f"{checkpoint} holds links, or files of another user or group",
+                "Remove them, or save to a new folder",
+            )
+            return
         with contextlib.suppress(OSError):  # Only to end NFS's memory of the folder's absence.
             os.makedirs(checkpoint)
         staging = Path(checkpoint).resolve() / name
-        if not findings(not staging.is_dir()):
+        if not findings(not os.path.isdir(staging)):
             self._staging = staging
             self.folder = str(staging) if isinstance(checkpoint, str) else staging
         else:
@@ -45,62 +72,99 @@ class StagedSave:
             problem = f"not every rank sees the same folder {checkpoint}"
             if not or_in_place:
                 raise CheckpointFixError(f"{problem}. Save to a shared file system")
-            warn(
-                f"{problem}, so it is written in place, and a kill during the save would damage "
-                "it. Save to a shared file system"
-            )
+            _warn_of_writing_in_place(problem, "Save to a shared file system")
 
     def publish_after(self, request: Any) -> None:
-        _in_background.add(self)
-        request.finalize_fns.append(self.publish)
+        if self._staging:
+            _in_background.add(self)
+            discarding = discarding_on_error(self._staging)
+            request.finalize_fns[:] = [*map(discarding, request.finalize_fns), self.publish]
 
     def publish(self) -> None:
         if staging := self._staging:
-            names = own_files(staging)
-            with failing_together():  # Megatron's writers sync before they flush their buffers.
-                for name in names:
-                    sync(staging / name)
-            from_first_rank(lambda: self._commit(staging))
+            with discarding_on_error(staging):
+                names = own_files(staging)
+                # Megatron's writers sync before they flush their buffers.
+                on_every_rank(lambda: [sync(staging / name) for name in names], self._explain)
+            on_first_rank(lambda: self._commit(staging), self._explain)
+
+    def _begin(self, folder: Path) -> str | None:
+        """Gives the staging folder's name, or None if the old files have to be written into."""
+        folder.mkdir(parents=True, exist_ok=True)  # A release that refuses this has done so.
+        _clear_leftovers(folder)
+        listed = os.listdir(folder)
+        old = self._kept(n for n in listed if n in (COMMON, CONFIG, MANIFEST) or SHARD.search(n))
+        _require_writable(folder, self._kept([CONFIG]))  # The others' turn comes at the commit.
+        written = [name for name in old if not permissions.is_read_only(folder / name)]
+        if self._or_in_place and not permissions.are_replaceable(folder, written):
+            _require_writable(folder, old)
+            return None
+        # A new name, since the writers of a killed job may still be at work in the old one.
+        name = STAGING + os.urandom(6).hex()
+        (folder / name).mkdir(permissions.mode_to_hide(folder / each for each in old))
+        return name
 
     def _commit(self, staging: Path) -> None:
         _in_background.discard(self)
-        if not self._superseded:
+        try:
+            if self._superseded:
+                return
             if self._has_index:
-                _require_complete(staging)
+                self._require_complete(staging)
+            self._pass_on_permissions(staging)
             journal.commit(staging)
             for other in _in_background:
                 if other._staging and other._staging.parent == staging.parent:
                     other._superseded |= other._number < self._number
-        _clear_leftovers(staging.parent)
+        finally:
+            _clear_leftovers(staging.parent)  # This save's too, unless the journal needs it.
+
+    def _kept(self, names: Iterable[str]) -> list[str]:
+        """Those that stock writes into. It renames the index into place, and MSC every file."""
+        if not self._or_in_place:
+            return list(names)
+        return [] if storage_client() else [name for name in names if name != INDEX]
+
+    def _pass_on_permissions(self, staging: Path) -> None:
+        folder, names = staging.parent, self._kept(os.listdir(staging))
+        _require_writable(folder, set(names) - {GUARD, SIDECAR})
+        for name in names:
+            # Stock has no sidecars, so nobody will have thought of theirs.
+            like = CONFIG if name in (GUARD, SIDECAR) else name
+            permissions.pass_on(folder / like, staging / name)
+
+    def _require_complete(self, staging: Path) -> None:
+        """Errors in torch's writer threads are lost, and saves in flight can swap their results."""
+        with (staging / INDEX).open("rb") as file:
+            index = pickle.load(file)  # This rank has just written it.
+        try:
+            check_index(index, staging / INDEX)
+            check_files(index, staging)
+        except Damaged as error:
+            raise OSError(
+                f"a writer failed, so {staging.parent} is left as it was. The log above may have "
+                f"the cause, such as a full disk. The sign: {error}"
+            ) from None
+
+    def _explain(self, problem: str) -> str:
+        return (
+            f"cannot save to {self._checkpoint}: {problem}" + f". {_AS_STOCK}" * self._or_in_place
+        )
 
 
-def _begin(folder: Path) -> str:
-    _clear_leftovers(folder)
-    # A new name, since the writers of a killed job may still be at work in the old one.
-    name = STAGING + os.urandom(6).hex()
-    (folder / name).mkdir()
-    return name
+def _require_writable(folder: Path, names: Iterable[str]) -> None:
+    """A rename would replace a file that has been protected from just that."""
+    for name in sorted(names):
+        if permissions.is_read_only(folder / name):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(folder / name))
 
 
 def _clear_leftovers(folder: Path) -> None:
-    needed = {save._staging.name for save in _in_background if save._staging}
-    if interrupted := journal.read_journal(folder):
-        needed.add(interrupted.staging)
-    for name in os.listdir(folder):
-        if name.startswith(STAGING) and name not in needed:
-            # What cannot be removed only takes space, and must not cost the new checkpoint.
-            shutil.rmtree(folder / name, ignore_errors=True)
+    clear_leftovers(folder, {save._staging.name for save in _in_background if save._staging})
 
 
-def _require_complete(staging: Path) -> None:
-    """Errors in torch's writer threads are lost, and saves in flight can swap their results."""
-    with (staging / INDEX).open("rb") as file:
-        index = pickle.load(file)  # This rank has just written it.
-    try:
-        check_index(index, staging / INDEX)
-        check_files(index, staging)
-    except Damaged as error:
-        raise CheckpointFixError(
-            f"a writer failed, so {staging.parent} is left as it was. The log above may have the "
-            f"cause, such as a full disk. The sign: {error}"
-        ) from None
+def _warn_of_writing_in_place(problem: str, remedy: str) -> None:
+    warn(
+        f"{problem}, so it is written in place, and a kill during the save would damage it. "
+        f"{remedy}, or accept it with MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place"
+    )

@@ -35,7 +35,10 @@ def collect_from_writers(processes: list[Any], results: Any) -> "queue.Queue[Any
         process.kill()
         process.join()
     failure: queue.Queue[Any] = queue.Queue()
-    error = f"a checkpoint writer died (exit statuses {codes}). Did the host run out of memory?"
+    error = (
+        f"a checkpoint writer died (exit statuses {codes}). Did the host run out of memory? To "
+        "wait for it as stock does, set MEGATRON_CKPT_FIX_DISABLE=failed-writer-hangs"
+    )
     failure.put((0, CheckpointFixError(error)))
     return failure
 

@@ -1,0 +1,35 @@
+"""Gives an asynchronous save its own copy of the host tensors that training goes on changing.
+
+A persistent worker shares them with the rank, and so does a forked one if they are pinned or in
+shared memory. Sharded objects and the common state need no copy: `save` has serialised them.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+
+def copy_host_tensors(request: Any, sharded_state: Any) -> None:
+    """Copies only what this rank writes and the writer has not copied itself, as it does views."""
+    shards = [getattr(shard, "data", None) for shard in nested_values(sharded_state)]
+    live = {tensor.untyped_storage() for tensor in shards if _is_on_host(tensor)}
+    for tensor in _host_tensors([request.async_fn_args, getattr(request, "preload_fn", None)]):
+        if tensor.untyped_storage() in live:
+            tensor.data = tensor.clone()  # The writer's is a detached alias: the job's stays as is.
+
+
+def _host_tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, functools.partial):
+        value = value.args
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _host_tensors(each)
+    elif _is_on_host(value):
+        yield value
+
+
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu

@@ -1,0 +1,398 @@
+"""A save meets permissions, failures and tensors that go on changing, on stock and fixed."""
+
+import contextlib
+import errno
+import importlib.util
+import multiprocessing.util
+import os
+import resource
+import shutil
+import stat
+import struct
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import at_least, in_job
+from test_saved_folder import new_folder, of_all_ranks, on_rank_0
+from unprivileged import OTHER, as_a_user
+
+pytestmark = pytest.mark.release
+ACL = "system.posix_acl_access"
+SHARD = "__1_0.distcp"
+
+
+def warm_up():
+    """Another user may not be able to import what a save needs, or to reach its results queue."""
+    import toy
+
+    sockets = Path(multiprocessing.util.get_temp_dir())
+    toy.save(folder := new_folder(), toy.OLD, "async")
+    toy.save(folder, toy.OLD)
+    toy.load(folder)
+    for path in (sockets, *sockets.iterdir()):
+        path.chmod(0o777)
+
+
+def as_user(function):
+    def run():
+        warm_up()
+        with as_a_user():
+            return function()
+
+    run.__name__ = function.__name__
+    return run
+
+
+def saved():
+    import toy
+
+    toy.save(folder := new_folder() / "checkpoint", toy.OLD)
+    return folder
+
+
+def error_in(work):
+    try:
+        work()
+    except BaseException as error:
+        return error
+
+
+def hidden(folder):
+    dist.barrier()
+    return [name for name in os.listdir(folder) if name.startswith(".ckpt-fix")]
+
+
+def modes(folder):
+    return {file.name: stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()}
+
+
+def is_fixed():
+    return not os.environ["MEGATRON_CKPT_FIX_DISABLE"]
+
+
+@as_user
+def the_parent_cannot_be_read():
+    import toy
+
+    folder = saved()
+    on_rank_0(lambda: folder.parent.chmod(0o311))
+    toy.save(folder, toy.NEW)
+    on_rank_0(lambda: folder.parent.chmod(0o700))
+    return toy.outcome(folder)
+
+
+def folders_cannot_be_synced():
+    import toy
+
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EBADF, "not for folders")
+        real(descriptor)
+
+    folder = saved()
+    with mock.patch("os.fsync", fsync):
+        toy.save(folder, toy.NEW)
+    return toy.outcome(folder)
+
+
+@as_user
+def a_shard_is_read_only():
+    import toy
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    folder = saved()
+    on_rank_0(lambda: (folder / SHARD).chmod(0o444))
+    error = error_in(lambda: toy.save(folder, toy.NEW))
+    types = of_all_ranks(isinstance(error, CheckpointException))
+    return types, is_fixed() and [toy.outcome(folder), hidden(folder), str(error)]
+
+
+@as_user
+def the_checkpoint_is_read_only():
+    import toy
+
+    found = []
+    for paths in (Path.iterdir, lambda folder: [folder]) if is_fixed() else ():
+        folder = saved()
+        on_rank_0(lambda: [path.chmod(0o555) for path in paths(folder)])  # noqa: B023
+        error = error_in(lambda: toy.save(folder, toy.NEW))  # noqa: B023
+        is_stocks = isinstance(error, PermissionError) and isinstance(error, RuntimeError)
+        found += of_all_ranks([is_stocks, error.errno, toy.outcome(folder), hidden(folder)])
+        on_rank_0(lambda: folder.chmod(0o755))  # noqa: B023
+    return found
+
+
+@as_user
+def the_files_are_private():
+    import toy
+
+    folder, staging = saved(), []
+    on_rank_0(lambda: [file.chmod(0o600) for file in folder.iterdir()])
+    os.umask(0o022)
+
+    def replace(source, target, real=os.replace):
+        staging.extend(mode for name, mode in modes(folder).items() if "staging" in name)
+        real(source, target)
+
+    with mock.patch("os.replace", replace):
+        toy.save(folder, toy.NEW, "async")
+    return modes(folder), sorted(set(staging))
+
+
+def a_shard_has_an_owner_and_an_acl():
+    import toy
+
+    folder = saved()
+    entries = (1, 6, -1), (2, 4, 4321), (4, 0, -1), (16, 4, -1), (32, 0, -1)  # User 4321 reads.
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    if error := error_in(lambda: os.setxattr(folder / SHARD, ACL, acl)):
+        return f"skip: {error}"
+    if os.geteuid() == 0:
+        os.chown(folder / SHARD, OTHER, OTHER)
+    before = (folder / SHARD).stat()[4:6]
+    toy.save(folder, toy.NEW)
+    return os.getxattr(folder / SHARD, ACL) == acl, (folder / SHARD).stat()[4:6] == before
+
+
+def a_shard_is_another_users():
+    import toy
+
+    if os.geteuid():
+        return "skip: only root can give a file away"
+    warm_up()
+    with as_a_user():
+        folder = saved()
+    on_rank_0(lambda: (os.chown(folder / SHARD, OTHER, OTHER), (folder / SHARD).chmod(0o666)))
+    with as_a_user():
+        toy.save(folder, toy.NEW)
+        return toy.outcome(folder), (folder / SHARD).stat().st_uid
+
+
+def a_shard_is_a_link():
+    import toy
+
+    folder = saved()
+    far = folder.parent / "on another disk"
+    on_rank_0(lambda: (folder / SHARD).symlink_to((folder / SHARD).rename(far)))
+    toy.save(folder, toy.NEW)
+    return toy.outcome(folder), (folder / SHARD).is_symlink()
+
+
+def old_files_cannot_be_removed():
+    import toy
+
+    def unlink(path, real=Path.unlink, **options):
+        if path.name == "__7_0.distcp":
+            raise OSError(errno.EBUSY, "busy")
+        real(path, **options)
+
+    folder = saved()
+    on_rank_0((folder / "__7_0.distcp").touch)
+    with mock.patch.object(Path, "unlink", unlink):
+        toy.save(folder, toy.NEW)
+    return toy.outcome(folder)
+
+
+def the_old_journal_is_damaged():
+    import toy
+
+    from megatron_ckpt_fix.runtime.journal import _KEY
+
+    found = []
+    for text in (f'{{"{_KEY}": 1}}', "[" * 200_000):
+        folder = saved()
+        on_rank_0(lambda: (folder / "metadata.json").write_text(text))  # noqa: B023
+        toy.save(folder, toy.NEW)
+        found.append(toy.outcome(folder))
+    return found
+
+
+@contextlib.contextmanager
+def disk_holding(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def saves_fail():
+    import toy
+
+    def failing(name):
+        module = "megatron.core.dist_checkpointing.serialization"
+        return mock.patch(f"{module}.{name}", side_effect=OSError("failed"))
+
+    if not is_fixed():  # Stock would hang.
+        return None
+    folder, found = saved(), {}
+    mishaps = {
+        "validation": lambda: failing("save_preprocess"),
+        "first write": lambda: disk_holding(100),
+        "shards": lambda: disk_holding(100_000),
+        "config": lambda: failing("save_config"),
+        "commit": lambda: mock.patch("os.replace", side_effect=OSError("failed")),
+    }
+    for name, mishap in mishaps.items():
+        for mode in ("sync", "async"):
+            with mishap():
+                error = error_in(lambda: toy.save(folder, toy.NEW, mode))  # noqa: B023
+            found[f"{name} {mode}"] = [all(of_all_ranks(bool(error))), hidden(folder)]
+            dist.barrier()
+    return found, toy.outcome(folder)
+
+
+def host_tensors_change():
+    """The kinds that were saved as they became later, and the sizes that each save copied."""
+    import toy
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing import ShardedTensor
+    from megatron.core.dist_checkpointing.mapping import ShardedObject
+
+    def state():
+        with torch.inference_mode():
+            inference = torch.zeros(7)
+        tensors = {
+            "whole": torch.zeros(1000),
+            "shared": torch.zeros(200).share_memory_(),
+            "view": torch.zeros(100_000)[5:35],
+            "turned": torch.zeros(2, 2).t(),
+            "inference": inference,
+        }
+        rank = dist.get_rank()
+        found = {
+            k: ShardedTensor.from_rank_offsets(k, t, replica_id=rank) for k, t in tensors.items()
+        }
+        tensors |= {"object": torch.zeros(1), "common": torch.zeros(1)}
+        found["object"] = ShardedObject("object", tensors["object"], (1,), (0,), rank)
+        return found | {"common": tensors["common"]}, tensors
+
+    def copied(work):
+        sizes = []
+        with mock.patch("torch.Tensor.clone", lambda t: sizes.append(t.numel()) or torch.clone(t)):
+            return work(), of_all_ranks(sorted(sizes))
+
+    folder, (content, tensors) = new_folder(), state()
+    _, synchronous = copied(lambda: dist_checkpointing.save(state()[0], str(folder)))
+    request, asynchronous = copied(lambda: toy.begin(folder, content))
+    with torch.inference_mode():
+        for tensor in tensors.values():
+            tensor += 1
+    with contextlib.closing(toy.asynchronous_saving()[0](persistent=True)) as queue:
+        queue.schedule_async_request(request)
+        queue.maybe_finalize_async_calls(blocking=True)
+    template = state()[0]
+    del template["common"], template["inference"]
+    template["inference"] = ShardedTensor.from_rank_offsets(
+        "inference", torch.ones(7), replica_id=dist.get_rank()
+    )
+    loaded = dist_checkpointing.load(template, str(folder))
+    changed = sorted(key for key in tensors if loaded[key].any())
+    return changed, synchronous, asynchronous, tensors["whole"].is_shared()
+
+
+def host_tensors_change_under_resiliency():
+    """For the releases that have a choice of writer."""
+    import toy
+
+    if not (toy.asynchronous_saving()[1] and importlib.util.find_spec("nvidia_resiliency_ext")):
+        return None
+    from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
+
+    choice = AsyncCallsQueue, {"async_strategy": "nvrx"}
+    with mock.patch.object(toy, "asynchronous_saving", return_value=choice):
+        return host_tensors_change()[0]
+
+
+@pytest.fixture(scope="module")
+def seen(resiliency):
+    functions = (
+        the_parent_cannot_be_read,
+        folders_cannot_be_synced,
+        a_shard_is_read_only,
+        the_checkpoint_is_read_only,
+        the_files_are_private,
+        a_shard_has_an_owner_and_an_acl,
+        a_shard_is_another_users,
+        a_shard_is_a_link,
+        old_files_cannot_be_removed,
+        the_old_journal_is_damaged,
+        saves_fail,
+        host_tensors_change,
+        host_tensors_change_under_resiliency,
+    )
+    scratch = tempfile.mkdtemp()  # pytest's own folders shut other users out.
+    os.chmod(scratch, 0o777)
+    try:
+        with mock.patch.dict(os.environ, SCRATCH=scratch):
+            return in_job(__name__, *functions, ranks=2, path=resiliency)
+    finally:
+        shutil.rmtree(scratch)
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("the_parent_cannot_be_read", "new"),
+        ("folders_cannot_be_synced", "new"),
+        ("a_shard_has_an_owner_and_an_acl", [True, True]),
+        ("a_shard_is_another_users", ["new", OTHER]),
+        ("a_shard_is_a_link", ["new", True]),
+        ("old_files_cannot_be_removed", "new"),
+        ("the_old_journal_is_damaged", ["new", "new"]),
+    ],
+)
+def test_it_goes_as_on_stock(seen, case, expected):
+    if str(seen[case][0]).startswith("skip"):
+        pytest.skip(seen[case][0])
+    assert seen[case] == (expected, expected)
+
+
+def test_a_read_only_shard_raises_stocks_type_and_nothing_changes(seen):
+    (stock, _), (fixed, (outcome, left, message)) = seen["a_shard_is_read_only"]
+    assert stock == fixed == [True, True]
+    assert (outcome, left) == ("old", [])
+    assert SHARD in message and "MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place" in message
+
+
+def test_read_only_files_and_folders_are_refused_on_every_rank(seen):
+    assert seen["the_checkpoint_is_read_only"][1] == [[True, errno.EACCES, "old", []]] * 4
+
+
+def test_private_files_stay_private(seen):
+    (stock, _), (fixed, staging) = seen["the_files_are_private"]
+    assert stock[SHARD] == 0o600
+    assert fixed == stock | {"ckpt_fix.json": 0o600}
+    assert staging == [0o700]
+
+
+def test_a_failed_save_leaves_nothing_behind(seen):
+    found, outcome = seen["saves_fail"][1]
+    assert found == dict.fromkeys(found, [True, []])  # noqa: RUF024
+    assert (len(found), outcome) == (10, "old")
+
+
+def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):
+    stock, fixed = seen["host_tensors_change"]
+    has_fault = not at_least(release, "0.20.1")
+    assert stock[0] == (["inference", "shared", "turned", "whole"] if has_fault else [])
+    assert fixed[0] == []
+
+
+def test_so_does_one_through_the_older_resiliency_writer(seen, release):
+    if release != "0.19.2":
+        pytest.skip("only this release is tested with nvidia-resiliency-ext 0.6.0")
+    stock = ["inference", "shared", "turned", "whole"]
+    assert seen["host_tensors_change_under_resiliency"] == (stock, [])
+
+
+def test_host_tensors_are_copied_once_and_only_by_the_rank_that_writes_them(seen):
+    stock, (_, synchronous, asynchronous, is_moved) = seen["host_tensors_change"]
+    assert synchronous == stock[1]
+    assert asynchronous == [[4, 7, 30, 200, 1000], []]
+    assert not is_moved
