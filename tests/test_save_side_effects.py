@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import importlib.util
 import multiprocessing.util
 import os
@@ -247,6 +248,20 @@ def saves_fail():
     return found, toy.outcome(folder)
 
 
+class Unknown:
+    pass
+
+
+def strict_mode_refuses():
+    import toy
+
+    folder = saved()
+    with mock.patch.dict(os.environ, MEGATRON_CKPT_FIX_STRICT="1"):
+        refused = bool(error_in(lambda: toy.save(folder, toy.NEW, extra={"extra": Unknown()})))
+    gc.collect()
+    return refused, hidden(folder)
+
+
 def host_tensors_change():
     """The kinds that were saved as they became later, and the sizes that each save copied."""
     import toy
@@ -323,6 +338,7 @@ def seen(resiliency):
         old_files_cannot_be_removed,
         the_old_journal_is_damaged,
         saves_fail,
+        strict_mode_refuses,
         host_tensors_change,
         host_tensors_change_under_resiliency,
     )
@@ -375,6 +391,7 @@ def test_a_failed_save_leaves_nothing_behind(seen):
     found, outcome = seen["saves_fail"][1]
     assert found == dict.fromkeys(found, [True, []])  # noqa: RUF024
     assert (len(found), outcome) == (10, "old")
+    assert seen["strict_mode_refuses"][1] == [True, []]
 
 
 def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):

@@ -109,7 +109,7 @@ FIX = Fix(
             )
             for module, folder in ((LM, "checkpoint_name"), (BRIDGE, "checkpoint_path"))
         ),
-        # The guard, if it is applied later, puts a line of its own into this block.
+        # Other fixes, if they are applied later, put lines of their own into this block.
         _discarding(SAVE, _PREPROCESS, Marker(SAVE, _PREPROCESS, inside=f"{_DISCARDING} ...")),
         *(
             _discarding(SAVE, statement)

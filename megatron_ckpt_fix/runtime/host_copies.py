@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 def copy_host_tensors(request: Any, sharded_state: Any) -> None:
     """Copies only what this rank writes and the writer has not copied itself, as it does views."""
-    shards = [getattr(shard, "data", None) for shard in nested_values(sharded_state)]
+    shards: list[Any] = [getattr(shard, "data", None) for shard in nested_values(sharded_state)]
     live = {tensor.untyped_storage() for tensor in shards if _is_on_host(tensor)}
     for tensor in _host_tensors([request.async_fn_args, getattr(request, "preload_fn", None)]):
         if tensor.untyped_storage() in live:

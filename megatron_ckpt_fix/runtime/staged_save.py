@@ -27,7 +27,7 @@ from .layout import (
     storage_client,
 )
 from .leftovers import clear_leftovers, discarding_on_error
-from .ranks import findings, from_first_rank, own_files
+from .ranks import findings, from_first_rank, own_files, rank
 from .report import warn
 from .write_errors import on_every_rank, on_first_rank
 
@@ -67,6 +67,8 @@ class StagedSave:
         if not findings(not os.path.isdir(staging)):
             self._staging = staging
             self.folder = str(staging) if isinstance(checkpoint, str) else staging
+            if rank() == 0:  # For a refusal between the steps that clear up after themselves.
+                weakref.finalize(self, _remove_if_empty, staging, os.getpid()).atexit = False
         else:
             from_first_rank(staging.rmdir)
             problem = f"not every rank sees the same folder {checkpoint}"
@@ -85,7 +87,7 @@ class StagedSave:
             with discarding_on_error(staging):
                 names = own_files(staging)
                 # Megatron's writers sync before they flush their buffers.
-                on_every_rank(lambda: [sync(staging / name) for name in names], self._explain)
+                on_every_rank(lambda: _sync_all(staging, names), self._explain)
             on_first_rank(lambda: self._commit(staging), self._explain)
 
     def _begin(self, folder: Path) -> str | None:
@@ -157,6 +159,17 @@ def _require_writable(folder: Path, names: Iterable[str]) -> None:
     for name in sorted(names):
         if permissions.is_read_only(folder / name):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(folder / name))
+
+
+def _sync_all(folder: Path, names: list[str]) -> None:
+    for name in names:
+        sync(folder / name)
+
+
+def _remove_if_empty(folder: Path, process: int) -> None:
+    if os.getpid() == process:  # Not in a forked child.
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _clear_leftovers(folder: Path) -> None:

@@ -45,8 +45,8 @@ def on_first_rank(work: Callable[[], _Value], explain: Callable[[str], str]) -> 
 def on_every_rank(work: Callable[[], object], explain: Callable[[str], str]) -> None:
     with failing_together():
         _, failure = _attempt(work)
-    if failures := findings(failure):
-        raise _error(failures[0], explain)
+    if first := next(iter(findings(failure)), None):
+        raise _error(first, explain)
 
 
 def _attempt(work: Callable[[], object]) -> tuple[Any, _Failure | None]:
@@ -58,7 +58,7 @@ def _attempt(work: Callable[[], object]) -> tuple[Any, _Failure | None]:
 
 def _error(failure: _Failure, explain: Callable[[str], str]) -> WriteFailed:
     where, number, text = failure
-    kind = WriteForbidden if number in (errno.EACCES, errno.EPERM) else WriteFailed
-    error = kind(explain(f"on rank {where}, {text}"))
+    kind: Any = WriteForbidden if number in (errno.EACCES, errno.EPERM) else WriteFailed
+    error: WriteFailed = kind(explain(f"on rank {where}, {text}"))
     error.rank, error.number = where, number
     return error
