@@ -38,7 +38,7 @@ def find_statements(function: Function, pattern: str, inside: str = "") -> list[
         for owner, field, block in _all_blocks(function)
         if not inside or (field == "body" and _matches(parse(inside)[0], owner))
         for start in range(len(block) - len(wanted) + 1)
-        if type(block[start]) is type(wanted[0]) or _is_wildcard(wanted)
+        if type(block[start]) is type(wanted[0])
         if all(map(_matches, wanted, block[start : start + len(wanted)]))
     ]
 

@@ -91,12 +91,14 @@ def _refusals(fixes: Sequence[Fix], tree: Tree, too_old: TooOld) -> dict[str, Pl
 
 def _shows(tree: Tree, marker: Marker) -> bool:
     source = tree.source(marker.place.module)
+    function = source and source.function(marker.place.function)
+    if marker == Marker.lacks(marker.place):
+        return not function if source else not tree.has_module(marker.place.module)
     if source is None:
-        return marker == Marker.lacks(marker.place) and not tree.has_module(marker.place.module)
-    found = bool(source.find(marker.place.function, marker.pattern, marker.inside))
-    if marker.absent and not source.function(marker.place.function):  # Perhaps it was renamed.
-        found = marker != Marker.lacks(marker.place) and bool(source.holders(marker.pattern))
-    return found != marker.absent
+        return False
+    if marker.absent and not function:  # Perhaps it was renamed.
+        return not source.holders(marker.pattern)
+    return bool(source.find(marker.place.function, marker.pattern, marker.inside)) != marker.absent
 
 
 def _lacks_feature(edit: Edit, fix: Fix, tree: Tree) -> bool:
