@@ -89,7 +89,7 @@ def read_manifest(folder: Path) -> dict[str, str]:
     try:
         found = json.loads(path.read_bytes())
         files, algorithm = dict(found["files"].items()), found.get("algorithm", "sha256")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged ({error!r})") from None
     if algorithm != "sha256":
         raise CheckpointFixError(f"{path} uses {str(algorithm)[:40]!r}, and only sha256 is known")

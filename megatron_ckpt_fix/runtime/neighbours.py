@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .errors import CheckpointFixError, Damaged
+from .errors import CheckpointFixError, Damaged, typed_like, way_to_stock
 from .layout import CONFIG
 from .stored import Stored
 
@@ -13,11 +13,17 @@ _BUDGET = 256 << 20  # Every failing rank may read this much before it reports.
 
 
 @contextlib.contextmanager
-def naming_alternative(parent: Path, refused: Path | None = None) -> Iterator[None]:
+def naming_alternative(
+    parent: Path, refused: Path | None = None, fix: str | None = "all"
+) -> Iterator[None]:
+    """`fix` is the one that refuses, or None where there is no stock to go back to."""
     try:
         yield
     except Damaged as error:
-        raise CheckpointFixError(f"{error}. {_advice(parent, refused)}") from error.__cause__
+        text = ". ".join(
+            [str(error), *([way_to_stock(fix)] if fix else ()), _advice(parent, refused)]
+        )
+        raise typed_like(CheckpointFixError(text), error) from error.__cause__
 
 
 def _advice(parent: Path, refused: Path | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, typed_like
 from .layout import SHARD, AnyPath
 
 _Value = TypeVar("_Value")
@@ -55,20 +55,21 @@ def failing_together(group: Any = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        findings(_as_text(error), group)
+        findings(_for_others(error), group)
         raise
-    if failures := findings("", group):
-        raise CheckpointFixError(failures[0])
+    failures: list[Any] = findings(None, group)
+    if failures:
+        raise failures[0]
 
 
 def from_first_rank(work: Callable[[], _Value]) -> _Value:
     """Rank 0 does the work. Every rank gets its result, or its error."""
-    outcome: list[Any] = [(None, "rank 0 was interrupted")]
+    outcome: list[Any] = [(None, CheckpointFixError("rank 0 was interrupted"))]
     try:
         if rank() == 0:
-            outcome[0] = work(), ""
+            outcome[0] = work(), None
     except Exception as error:
-        outcome[0] = None, _as_text(error)
+        outcome[0] = None, _for_others(error)
         raise
     finally:
         if size() > 1:
@@ -76,7 +77,7 @@ def from_first_rank(work: Callable[[], _Value]) -> _Value:
     result: _Value
     result, failure = outcome[0]
     if failure:
-        raise CheckpointFixError(failure)
+        raise failure
     return result
 
 
@@ -87,6 +88,7 @@ def own_files(folder: AnyPath) -> list[str]:
     return [name for name, writer in zip(names, writers, strict=True) if writer == rank()]
 
 
-def _as_text(error: Exception) -> str:
+def _for_others(error: Exception) -> CheckpointFixError:
+    """Of the same types, so that every rank takes the same `except`."""
     kind = "" if isinstance(error, CheckpointFixError) else f"{type(error).__name__}: "
-    return f"rank {rank()} failed: {kind}{error}"
+    return typed_like(CheckpointFixError(f"rank {rank()} failed: {kind}{error}"), error)

@@ -32,7 +32,7 @@ class Sidecar:
             self.files: dict[str, Entry] = found["files"]
             if found["crc32"] != _checksum(self.files):
                 raise ValueError("it fails its CRC-32")
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(
                 f"{path} is damaged ({error!r}). It holds only checksums, so you may remove it"
             ) from None

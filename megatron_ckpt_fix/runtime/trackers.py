@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .errors import Damaged
+from .errors import Damaged, typed_like
 from .layout import CONFIG, STAGING, TRACKER, AnyPath, is_local
 from .neighbours import naming_alternative
 from .report import warn
-from .unfinished import refuse_unfinished
+from .unfinished import names_in_folder, refuse_unfinished
 
 _LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
 
@@ -19,7 +19,7 @@ def read_tracker(path: AnyPath, opened: Any) -> str:
     """An iteration or `release`, however an editor or a shell has stored it."""
     if not is_local(path):
         return str(opened.read().strip())
-    with naming_alternative(Path(os.path.abspath(path)).parent):
+    with naming_alternative(Path(os.path.abspath(path)).parent, fix="tracker-misread"):
         return parse_tracker(Path(path))
 
 
@@ -27,11 +27,12 @@ def parse_tracker(path: Path) -> str:
     content = path.read_bytes()
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").strip().lower()
-    if not re.fullmatch(r"[0-9]{1,100}|release", text):
-        raise Damaged(
+    if not re.fullmatch(r"\+?[0-9]{1,100}|release", text):
+        error = Damaged(
             f"{path} {f'holds {text[:40]!a}' if text else 'is empty'}: write into it the number "
             "of the iteration to resume from"
         )
+        raise typed_like(error, ValueError)
     return text
 
 
@@ -40,7 +41,7 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
     if not load or not is_local(load):
         return
     folder, outcome = Path(load), "training starts from scratch, or from a pretrained checkpoint"
-    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    names = names_in_folder(folder)
     iterations = [name for name in names if re.fullmatch(r"iter_\d+", name)]
     if (iterations and step) or _LOADED_WITHOUT_TRACKER.intersection(names):
         return
@@ -55,5 +56,5 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
         warn(f"{load} is one iteration, so {outcome}. Load its parent folder, with a ckpt_step")
     # A first launch loads from where it will save.
     elif not save or os.path.realpath(load) != os.path.realpath(save):
-        state = "holds no checkpoint" if folder.exists() else "does not exist"
+        state = "holds no checkpoint" if os.path.exists(folder) else "does not exist"
         warn(f"the load path {load} {state}, so {outcome}")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .errors import Damaged
+from .errors import Damaged, megatrons_error, typed_like
 from .layout import COMMON, COMMON_KEY, CONFIG, INDEX, SHARD, SIDECAR, STAGING, AnyPath, is_local
 from .neighbours import naming_alternative
 
@@ -14,8 +14,13 @@ def refuse_unfinished(checkpoint: AnyPath) -> None:
         return
     folder = Path(os.path.realpath(checkpoint))
     if not (folder / CONFIG).exists() and was_begun(folder):
-        with naming_alternative(folder.parent, folder):
-            raise Damaged(f"{folder} is an unfinished save: {folder / CONFIG} is missing")
+        error = Damaged(
+            f"{checkpoint} is not a distributed checkpoint. {folder} is an unfinished save: "
+            f"{folder / CONFIG} is missing"
+        )
+        with naming_alternative(folder.parent, folder, "save-overwrites-in-place"):
+            # The first is what a load raises, and the second what the loops do.
+            raise typed_like(error, megatrons_error(), NotImplementedError)
 
 
 def holds_common_state(checkpoint: AnyPath) -> bool:
@@ -25,10 +30,19 @@ def holds_common_state(checkpoint: AnyPath) -> bool:
 
 
 def was_begun(folder: Path) -> bool:
-    names = os.listdir(folder)
-    if COMMON in names or SIDECAR in names or not names:
+    names = names_in_folder(folder)
+    if any(name.startswith("mp_rank_") for name in names):  # The loops load the legacy format.
+        return False
+    if COMMON in names or SIDECAR in names:
         return True
     if INDEX in names:  # torch's own formats have no metadata.json.
         return holds_common_state(folder)
-    is_legacy = any(name.startswith("mp_rank_") for name in names)
-    return not is_legacy and any(name.startswith(STAGING) or SHARD.match(name) for name in names)
+    return any(name.startswith(STAGING) or SHARD.match(name) for name in names)
+
+
+def names_in_folder(folder: Path) -> list[str]:
+    """Empty if it cannot be listed, which a load does not need."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
