@@ -1,17 +1,20 @@
 """The one reader. Its methods that read a pickle are for workers, since a bad one can kill them."""
 
+import dataclasses
 import functools
+import math
 import os
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..runtime.archive import Archive
-from ..runtime.layout import COMMON, COMMON_KEY
+from ..runtime.index import check_chunks, sizes_within
+from ..runtime.layout import COMMON, COMMON_KEY, INDEX
 from ..runtime.pickle_scan import names_in
 from ..runtime.stored import Stored, StoredFile, check_config
 from . import limits
-from .catalogue import Catalogue, Item, read_catalogue
+from .catalogue import Catalogue, Item, Tensor, read_catalogue
 from .dtypes import DTYPES
 from .inert import unpickled
 from .leaves import Kind, Leaves, View, flatten
@@ -40,6 +43,9 @@ class Checkpoint:
         self._files: dict[str, StoredFile] = {}
         self._process = os.getpid()
         self.tensors, self.objects, self.index_names = self._catalogue()
+        self._overlong: dict[Item, tuple[int, ...]] = {}  # The sizes that they have on disk.
+        for tensor in self.tensors.values():
+            self._trim(tensor)
         is_listed = COMMON_KEY in self.objects
         self.common = self.objects.pop(COMMON_KEY) if is_listed else self._whole_file(COMMON)
         has_train_state = (folder / TRAIN_STATE).exists()
@@ -73,10 +79,13 @@ class Checkpoint:
 
     def view(self, chunk: Item, archive: Archive) -> View:
         view = read_contents(archive).leaves[()]
-        dtype = self.tensors[chunk.key].dtype
-        if not (isinstance(view, View) and (view.dtype, view.count) == (dtype, chunk.elements)):
-            raise archive.damaged(f"the tensor is not the chunk of {chunk.key!r} that is listed")
-        return view
+        dtype, sizes = self.tensors[chunk.key].dtype, self._overlong.get(chunk, chunk.sizes)
+        if isinstance(view, View) and (view.dtype, view.count) == (dtype, math.prod(sizes)):
+            if chunk not in self._overlong:
+                return view
+            if view.shape == sizes:
+                return dataclasses.replace(view, shape=chunk.sizes)
+        raise archive.damaged(f"the tensor is not the chunk of {chunk.key!r} that is listed")
 
     def contents(self, item: Item, archive: Archive) -> Contents:
         """Megatron wraps an object in a list, which this takes off."""
@@ -89,6 +98,14 @@ class Checkpoint:
 
     def _catalogue(self) -> Catalogue:
         return read_catalogue(self.stored)
+
+    def _trim(self, tensor: Tensor) -> None:
+        """Cuts off what lies past the tensor's end, so that no command takes it for state."""
+        check_chunks(tensor.key, tensor.shape, tensor.chunks, self.folder / INDEX)
+        for number, chunk in enumerate(tensor.chunks):
+            if (sizes := sizes_within(tensor.shape, chunk)) != chunk.sizes:
+                tensor.chunks[number] = chunk._replace(sizes=sizes)
+                self._overlong[tensor.chunks[number]] = chunk.sizes
 
     def _whole_file(self, name: str) -> Item:
         path = self.folder / name

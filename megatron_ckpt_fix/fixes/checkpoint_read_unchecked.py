@@ -12,6 +12,16 @@ from ._places import (
 
 _COMMON_LOADER = Place(SERIALIZATION, "load_common_state_dict")
 
+_GROUPS = (", process_group", TAKES_GROUP), ("", "")
+_COMMON_READS = (
+    "common_strategy.load_common(checkpoint_dir)",
+    "load_common(checkpoint_dir)",
+    "load_common_state_dict(checkpoint_dir)",
+    """load_common_state_dict(
+        checkpoint_dir, cache_metadata=getattr(sharded_strategy, "cache_metadata", False)
+    )""",
+)
+
 
 def _if_local(call: str) -> tuple[str, tuple[str, ...]]:
     helper = call.partition("(")[0]
@@ -25,20 +35,40 @@ def _sharing(strategy_arguments: str, group: str, given: str = "") -> Replace:
     return Replace(LOAD, load, code, ("checked_load.refusals_shared",), given=given)
 
 
+def _beginning(read: str, group: str, given: str) -> Replace:
+    statement = f"common_state_dict = {read}"
+    arguments = f"checkpoint_dir, sharded_strategy, validate_access_integrity{group}"
+    code = f"with load_begun({arguments}):\n    {statement}"
+    return Replace(LOAD, statement, code, ("checked_load.load_begun",), given=given)
+
+
+def _listing_keys(arguments: str) -> Edit:
+    """A strict load reads the index once more. Each release has one of these forms."""
+    statement = f"ckpt_sharded_metadata = load_sharded_metadata({arguments})"
+    code = f"with load_continued():\n    {statement}"
+    return Edit.of(
+        Replace(LOAD, statement, code, ("checked_load.load_continued",)),
+        unless=Marker(LOAD, statement, absent=True),
+    )
+
+
 FIX = Fix(
     name="checkpoint-read-unchecked",
     symptom="Silent. A `torch_dist` checkpoint with flipped or zeroed bytes loads, and its "
     "pickles can run any code. Other damage gives `PytorchStreamReader failed` or "
-    "`UnpicklingError`, without the file's name.",
+    "`UnpicklingError`, without the file's name. A load that overlaps a save may mix two saves.",
     cause="torch does not check the CRC-32 that it stores with each item. The index, the sharded "
     "objects and, from 0.19.2, the common state are unpickled without restriction.",
     upstream="Present in 0.21.0, which restricts only the index.",
     edits=(
         Edit.of(
-            Before(
-                Place(TORCH_STRATEGY, "_get_filesystem_reader"),
-                "if MultiStorageClientFeature.is_enabled(): ...",
-                *_if_local("CheckedReader(checkpoint_dir, cache_metadata)"),
+            *(
+                Before(
+                    Place(TORCH_STRATEGY, "_get_filesystem_reader"),
+                    "if MultiStorageClientFeature.is_enabled(): ...",
+                    *_if_local(f"CheckedReader(checkpoint_dir{more})"),
+                )
+                for more in (", cache_metadata", "")
             )
         ),
         Edit.of(
@@ -89,9 +119,12 @@ FIX = Fix(
         Edit.of(
             *(
                 _sharing(f"sharded_state_dict, checkpoint_dir{more}", group, given)
-                for group, given in ((", process_group", TAKES_GROUP), ("", ""))
+                for group, given in _GROUPS
                 for more in ("", ", async_strategy")
             )
         ),
+        Edit.of(*(_beginning(read, *group) for group in _GROUPS for read in _COMMON_READS)),
+        _listing_keys("checkpoint_dir, sharded_strategy, common_strategy"),
+        _listing_keys("str(checkpoint_dir), sharded_strategy"),
     ),
 )

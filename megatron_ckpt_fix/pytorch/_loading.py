@@ -53,12 +53,14 @@ def load(
             job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
         source = open_source(path)
     if ranks.findings(source.identity != ranks.from_first_rank(lambda: source.identity)):
+        with together(doing), source.unchanged():  # Then that is why they differ.
+            pass
         raise CheckpointFixError(f"the ranks were given different checkpoints, such as {path}")
     with explained(doing):
         owned = Owned(model, job.helpers) if job.helpers else None
         live = _owned_weights(job, owned) if owned else job.tensors
         held = owned.state(job.optimizers[0], True) if owned and job.optimizers else {}
-    with together(doing):
+    with together(doing), source.unchanged():
         match = Match(job, live, source, keep, grow)
         plan = _Plan(job, source, match, weights_only, rng)
         plan.add_optimizers(owned, held)
@@ -67,7 +69,7 @@ def load(
     with together(doing):  # First, since only its own load can tell whether the state fits.
         if job.data is not None:
             _rank_state.set_position(job.data, plan.own["data"])
-    with together(f"{doing}, and the job is now partly loaded"):
+    with together(f"{doing}, and the job is now partly loaded"), source.unchanged():
         source.fill(match.weights)
         for name, value in plan.own.get("model", {}).items():
             if name in match.objects:

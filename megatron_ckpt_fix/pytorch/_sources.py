@@ -1,35 +1,45 @@
 """What a path holds: a checkpoint of ours, another program's folder, or one file of weights."""
 
+import contextlib
 import functools
 import json
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from ..runtime import plain_layout, ranks
 from ..runtime.archive import Archive
-from ..runtime.checked_load import CheckedReader
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.index import check_files
-from ..runtime.journal import finish_interrupted_save
+from ..runtime.journal import finish_interrupted_save, read_journal
 from ..runtime.layout import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
+from ..runtime.neighbours import naming_alternative
+from ..runtime.overwrites import Watch
 from ..runtime.pickle_scan import OLD_FORMAT
 from ..runtime.plain_layout import FULL, SHARDED, WEIGHTS, read_manifest
 from ..runtime.report import warn
 from ..runtime.single_files import read_torch_file
 from ..runtime.stored import Stored, check_config, open_file
+from ..runtime.tensor_reader import read_items
 from ..runtime.unpickling import load_archive
 from ._shards import box_of, fill, window
 from ._weights_file import read_weights
 
 _COUNTERS = "global_step", "current_epoch", "seed", "world_size"
 _NESTINGS = "model_state_dict", "state_dict", "model"  # Where a .pth file may have its weights.
+_RANDOM_STATE = "rng_state.pt"
+_WATCHED = (
+    *(CONFIG, SIDECAR, INDEX, COMMON, WEIGHTS, _RANDOM_STATE),
+    *(plain_layout.SCHEDULER, plain_layout.SCALER, plain_layout.RUN_CONFIG),
+    *plain_layout.OPTIMIZER.values(),
+    *(f"{name}.pth" for name in _COUNTERS),
+)
 
 
 class InShards(NamedTuple):
@@ -46,11 +56,19 @@ Saved = torch.Tensor | InShards
 class Source:
     """Another program's folder, in the full layout."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self.path = watch, watch.path
         self.ranks: int | None = None  # Known only if each has a state of its own.
         self.common: dict[str, Any] = {}
         self.identity = 0  # Differs between two saves of ours.
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises if the files are no longer those that were opened."""
+        with self._watch.blamed():
+            yield
+        if self._watch.has_changed():
+            raise self._watch.changed_error()
 
     def weights(self) -> dict[str, Any]:
         return read_weights(self.path / WEIGHTS)
@@ -65,7 +83,7 @@ class Source:
         return found
 
     def rank_state(self, rank: int) -> dict[str, Any]:
-        found = self.read("rng_state.pt")
+        found = self.read(_RANDOM_STATE)
         return {} if found is None else {"random": found}
 
     def extra(self) -> dict[str, Any]:
@@ -87,7 +105,9 @@ class Source:
 
 class _OneFile(Source):
     def weights(self) -> dict[str, Any]:
-        if self.path.suffix == ".safetensors":
+        with open_file(self.path) as file:  # In a hub's cache, a link leads to a bare hash.
+            starts_with_json = file.read(9)[8:] == b"{"
+        if starts_with_json or self.path.suffix == ".safetensors":
             return read_weights(self.path)
         found = _read_torch(self.path, mapped=True)
         if isinstance(found, dict):
@@ -101,12 +121,14 @@ class _OneFile(Source):
 
 
 class _Ours(Source):
-    def __init__(self, folder: Path, manifest: plain_layout.Manifest) -> None:
-        super().__init__(folder)
-        check_config(folder)
+    def __init__(self, watch: Watch, manifest: plain_layout.Manifest) -> None:
+        super().__init__(watch)
+        check_config(folder := self.path)
         self._manifest, self._stored, self.ranks = manifest, Stored(folder), manifest.ranks
         if self._stored.lacks_sidecar:
             warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
+            watch.note_shards(ranks.rank(), ranks.size())
+        watch.note([plain_layout.rank_file(ranks.rank())])
         if self._stored.sidecar:
             self.identity = zlib.crc32(repr(self._stored.sidecar.files).encode())
         self.common = self.read(COMMON)
@@ -138,7 +160,10 @@ class _Ours(Source):
         if plain_layout.RUN_CONFIG not in self._manifest.files:
             return None
         with open_file(self.path / plain_layout.RUN_CONFIG) as file:
-            return json.load(file)
+            try:
+                return json.load(file)
+            except (ValueError, RecursionError) as error:
+                raise Damaged(f"{file.name} is damaged ({error!r})") from None
 
     def read(self, name: str, mapped: bool = False) -> Any:
         if name not in self._manifest.files:
@@ -150,24 +175,25 @@ class _Ours(Source):
     def fill(self, pairs: list[tuple[torch.Tensor, Any]]) -> None:
         if self._manifest.layout == FULL:
             return super().fill(pairs)
-        index, items = self._reader.read_metadata().state_dict_metadata, []
+        index = self._stored.index.state_dict_metadata
+        items: list[Any] = []
         for number, (target, saved) in enumerate(pairs):
             _, offsets, sizes = box_of(target)
             chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
             for item in create_read_items_for_chunk_list(saved.key, index[saved.key], [chunk]):
                 if all(item.lengths):
                     items.append(_Request(number, **vars(item)))
-        self._reader.read_data(LoadPlan(items), _Targets(pairs))  # type: ignore[arg-type]
-
-    @functools.cached_property
-    def _reader(self) -> CheckedReader:
-        return CheckedReader(self.path)
+        places = self._stored.index.storage_data
+        self._watch.note({places[item.storage_index].relative_path for item in items})
+        with naming_alternative(self.path.parent, self.path, fix=None):
+            read_items(self._stored, items, _Targets(pairs))
 
     @functools.cached_property
     def _shards(self) -> dict[str, InShards]:
         if self._manifest.layout == FULL:
             return {}
-        index = self._reader.read_metadata()
+        index = self._stored.index
+        self._stored.check_chunks(index.state_dict_metadata)
         if ranks.rank() == 0:
             check_files(index, self.path)
         entries = index.state_dict_metadata.items()
@@ -196,18 +222,27 @@ class _Targets(NamedTuple):
 def open_source(given: AnyPath) -> Source:
     if not is_local(given):
         raise CheckpointFixError(f"{str(given)!r} is not a path on a file system")
-    path = Path(os.path.realpath(os.path.expanduser(given)))
-    if path.is_file():
-        return _OneFile(path)
+    watch = Watch(os.path.expanduser(given))
+    if (path := watch.path).is_file():
+        watch.note([""])
+        return _OneFile(watch)
     if not path.is_dir():
         raise CheckpointFixError(f"{given} does not exist")
     finish_interrupted_save(path)
+    watch.note(_WATCHED)
+    with watch.blamed():
+        return _open_folder(watch)
+
+
+def _open_folder(watch: Watch) -> Source:
+    if read_journal(path := watch.path):  # A save has begun to move its files into place.
+        raise watch.changed_error()
     if manifest := read_manifest(path):
-        return _Ours(path, manifest)
+        return _Ours(watch, manifest)
     if (path / SIDECAR).exists() and (path / plain_layout.rank_file(0)).exists():
         raise Damaged(f"{path / CONFIG} is damaged or missing")
     if (path / WEIGHTS).exists():
-        return Source(path)
+        return Source(watch)
     raise CheckpointFixError(f"{path} {_why_unreadable(path)}")
 
 

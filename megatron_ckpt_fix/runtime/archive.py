@@ -5,12 +5,13 @@ starts in a shard, which holds many of them end to end.
 """
 
 import functools
+import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .errors import Damaged
+from .errors import Damaged, typed_like
 
 _END = struct.Struct("<4s8xLL2x")
 _END64 = struct.Struct("<4s36xQQ4s16x")  # With its locator.
@@ -78,6 +79,9 @@ class Archive:
             block = memoryview(bytearray(min(_BLOCK, size)))
             self._read(name, (block[:left] for left in range(size, 0, -_BLOCK)))
 
+    def storages(self) -> list[str]:
+        return [name for name in self.records if name.startswith("data/")]
+
     def position_of(self, name: str) -> int:
         """Where the record's bytes start in the file."""
         size = self.size_of(name)
@@ -119,9 +123,50 @@ class Archive:
             while buffer and (count := self._file.readinto(buffer)):
                 buffer = buffer[count:]
         except OSError as error:
-            raise self.damaged(f"it cannot be read ({error})") from error
+            raise typed_like(self.damaged(f"it cannot be read ({error})"), error) from error
         if buffer:
             raise self.damaged("the file is truncated")
+
+
+class HeldArchive(Archive):
+    """Read whole, and its storages checked. Several threads may each make one from one file."""
+
+    def __init__(self, file: Any, start: int, end: int, memory: memoryview) -> None:
+        self.name, self._first, self._end = str(file.name), start, end
+        self._content = memory[: end - start]
+        self._fetch(file.fileno())
+        super().__init__(file, end)
+        self._checked = set(self.storages())
+        for name in self._checked:
+            self.check_crc(name, zlib.crc32(self._view(self.position_of(name), self.size_of(name))))
+
+    def read_into(self, name: str, buffer: memoryview) -> None:
+        if name in self._checked:
+            self._fill(self.position_of(name), buffer)
+        else:
+            super().read_into(name, buffer)
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        super().verify(set(self.records if names is None else names) - self._checked)
+
+    def _fetch(self, descriptor: int) -> None:
+        left = self._content
+        try:
+            while left and (count := os.preadv(descriptor, [left], self._end - len(left))):
+                left = left[count:]
+        except OSError as error:
+            raise typed_like(self.damaged(f"it cannot be read ({error})"), error) from error
+        if left:
+            raise self.damaged("the file is truncated")
+
+    def _fill(self, at: int, buffer: memoryview) -> None:
+        if buffer.nbytes:
+            buffer.cast("B")[:] = self._view(at, buffer.nbytes)
+
+    def _view(self, at: int, size: int) -> memoryview:
+        if not self._first <= at <= self._end - size:
+            raise self.damaged("it is cut short or garbled")
+        return self._content[at - self._first :][:size]
 
 
 def archives(file: Any, size: int) -> Iterator[Archive]:

@@ -1,6 +1,7 @@
 """Checks a `.metadata` against itself and the files. It has no checksum of its own."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,28 @@ from .layout import is_plain_name
 
 
 def check_index(index: Any, path: Path) -> None:
+    """That each listed item has a place of its own."""
     try:
         flaw = _flaw(index)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         flaw = f"it is not an index of a checkpoint ({error})"
     if flaw:
         raise Damaged(f"{path} is damaged: {flaw}")
+
+
+def check_chunks(key: str, size: Sequence[int], chunks: list[Any], path: Path) -> None:
+    try:
+        fit = _chunks_fit(size, chunks)
+    except (AttributeError, TypeError, ValueError):
+        fit = False
+    if not fit:
+        raise Damaged(f"{path} is damaged: the chunks of {key!r} do not fit together")
+
+
+def sizes_within(size: Sequence[int], chunk: Any) -> tuple[int, ...]:
+    """With torch's validation off, a filler may run past its tensor's end. That part is unused."""
+    spans = zip(chunk.offsets, chunk.sizes, size, strict=True)
+    return tuple(max(0, min(length, end - start)) for start, length, end in spans)
 
 
 def check_files(index: Any, folder: Path) -> None:
@@ -41,9 +58,9 @@ def _flaw(index: Any) -> str | None:
             promised.add((key, None))
             continue
         promised.update((key, tuple(chunk.offsets)) for chunk in entry.chunks)
-        if not _chunks_fit(entry.size, entry.chunks):
-            return f"the chunks of {key!r} do not fit together"
     stored = {(k.fqn, None if k.offset is None else tuple(k.offset)) for k in index.storage_data}
+    # A tool that drops a key may leave its places behind.
+    stored = {item for item in stored if item[0] in index.state_dict_metadata}
     if unmatched := promised ^ stored:
         return f"its two tables disagree about {min(key for key, _ in unmatched)!r}"
     places = {(str(place.relative_path), place.offset) for place in index.storage_data.values()}
@@ -54,14 +71,15 @@ def _flaw(index: Any) -> str | None:
     return None
 
 
-def _chunks_fit(size: Any, chunks: list[Any]) -> bool:
-    volumes = [math.prod(chunk.sizes) for chunk in chunks]
-    whole = math.prod(size)
+def _chunks_fit(size: Sequence[int], chunks: list[Any]) -> bool:
+    boxes = {(tuple(chunk.offsets), sizes_within(size, chunk)) for chunk in chunks}
+    whole, volumes = math.prod(size), [math.prod(sizes) for _, sizes in boxes]
     if sum(volumes) != whole:  # A single rank may save a part of a tensor.
-        return sum(volumes) < whole and all(volumes)
+        listed = [math.prod(chunk.sizes) for chunk in chunks]
+        return sum(listed) < whole and all(listed)
     # A chunk that has moved shifts the centre of mass. That spares comparing every two.
     return all(
         whole * length
-        == sum(v * (2 * c.offsets[n] + c.sizes[n]) for v, c in zip(volumes, chunks, strict=True))
+        == sum(v * (2 * at[n] + sizes[n]) for v, (at, sizes) in zip(volumes, boxes, strict=True))
         for n, length in enumerate(size)
     )

@@ -1,16 +1,41 @@
-"""Takes a stored chunk to the tensors that asked for it, with as few copies as can be.
+"""Takes each stored chunk to the tensors that asked for it, with as few copies as can be."""
 
-The copies and fresh pages that this saves pay for the CRC.
-"""
-
+import contextlib
 import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.planner import LoadItemType
 
 from .archive import Archive
 from .layout import INDEX
+from .read_ahead import read_ahead
+from .stored import Stored
 from .unpickling import allocate, load_archive
+
+
+def read_items(
+    stored: Stored,
+    requests: Iterable[Any],
+    planner: Any,
+    place_object: Callable[[Any, Archive], None] | None = None,
+) -> None:
+    """Serves torch's read items. Each stored item is read once, however many ask for it."""
+    wanted, index, tensors = defaultdict(list), stored.index, TensorReader(planner)
+    for request in requests:
+        wanted[request.storage_index].append(request)
+    places = {key: index.storage_data[key] for key in wanted}
+    with contextlib.closing(read_ahead(stored, places)) as archives:
+        for key, archive in archives:
+            if place_object and wanted[key][0].type == LoadItemType.BYTE_IO:
+                for request in wanted[key]:
+                    place_object(request, archive)
+            else:
+                chunk = index.state_dict_metadata[key.fqn].chunks[key.index]
+                tensors.deliver(archive, chunk.sizes, wanted[key])
+            del archive  # Before the next is fetched in its place.
 
 
 class TensorReader:
