@@ -1,15 +1,17 @@
 """Trees that have a repair of their own, or only seem to."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from forks import repair_in_disguise
-from support import CORE_FIXES, command, copy_megatron, has_fault
+from support import CORE_FIXES, command, copy_megatron, has_fault, in_job
 
 from megatron_ckpt_fix.engine.fix import Replace
 from megatron_ckpt_fix.engine.plan import plan
 from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.patching import find_tree
+from megatron_ckpt_fix.runtime.buckets import with_empty_shares
 
 BY_NAME = {fix.name: fix for fix in FIXES}
 OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"
@@ -20,6 +22,7 @@ STAND_BACK = {
     "default-format-unsupported",
     "padding-only-shard",
     "template-without-is-loading",
+    "save-overwrites-in-place",
 }
 # Between them, these run every insertion into megatron.core that a resume meets.
 SCENARIOS = [
@@ -85,6 +88,34 @@ def test_insertions_on_top_of_theirs_do_no_harm(with_their_insertions, transform
     assert {name: (each["outcome"], each["alarm"]) for name, each in found.items()} == (
         dict.fromkeys(SCENARIOS, ("exact", False))
     ), found
+
+
+def allocations_by_the_fork():
+    from megatron_ckpt_fix.selftest.job import Job
+    from megatron_ckpt_fix.selftest.scenarios import Scenario
+
+    optimizer = Job(Scenario("test", "fused"), seed=1).optimizer.chained_optimizers[0]
+    optimizer.asked = []
+    metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    optimizer.sharded_state_dict({}, is_loading=True, metadata=metadata)
+    return len(optimizer.asked)
+
+
+def test_a_forks_own_allocation_for_a_load_still_runs(megatron_root, tmp_path):
+    """As `--low-memory-resume` has it, which chooses the device."""
+    file = copy_megatron(megatron_root, tmp_path) / OPTIMIZER
+    stock = "(numel,), dtype=dtype, device=torch.cuda.current_device()"
+    theirs = "(numel,), dtype=dtype, device=self.asked.append(numel) or 'cpu'"
+    file.write_text(file.read_text().replace(stock, theirs))
+    ((alone, fixed),) = in_job(__name__, allocations_by_the_fork, path=[tmp_path]).values()
+    assert fixed == alone > 0
+
+
+def test_a_forks_filler_for_an_empty_share_is_not_taken_for_the_next_bucket():
+    buckets = [{"param_map": {}}, {"param_map": {"weight": ...}}]
+    optimizer = SimpleNamespace(gbuf_ranges=[{"bf16": buckets}])
+    shares = [[{"padding": True}], [{"padding": False}]]
+    assert with_empty_shares(optimizer, {0: {"bf16": shares}}) == {0: {"bf16": [[], shares[1]]}}
 
 
 def state(fix, root, path, old, new):

@@ -10,10 +10,9 @@ import pytest
 from support import in_job, python
 from test_saved_folder import new_folder, on_rank_0
 
-from tools.releases import install_apart
+from tools.releases import STORAGE_CLIENT, install_apart
 
 pytestmark = pytest.mark.release
-CLIENT = "multi-storage-client==1.7.0"
 
 
 def feature():
@@ -68,7 +67,7 @@ def what_is_local():
 
 @pytest.fixture(scope="module")
 def client():
-    return install_apart(sys.executable, CLIENT)
+    return install_apart(sys.executable, STORAGE_CLIENT)
 
 
 @pytest.fixture(scope="module")

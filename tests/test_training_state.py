@@ -165,12 +165,50 @@ def layerwise_round_trip():
     return all(map(torch.equal, now, saved))
 
 
+def moments_of_a_fresh_fused_adam_over_bf16_weights():
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    job = new_job(distributed=False)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.01, clip_grad=0.0), [job.model])
+    optimizer.sharded_state_dict({"model": job.gpt.sharded_state_dict()})
+    inner = optimizer.chained_optimizers[0].optimizer
+    for param in job.gpt.parameters():
+        param.grad = torch.ones_like(param)
+    inner.step()
+    return sorted({str(state["exp_avg"].dtype) for state in inner.state.values()})
+
+
+def a_frameworks_patches_of_the_optimizer():
+    job, calls = new_job(), []
+    job.train_step(1)
+    inner = job.optimizer.optimizer
+    with inner.register_load_state_dict_post_hook(lambda _: calls.append("hook")):
+        job.optimizer.load_state_dict(job.optimizer.state_dict())
+    real = inner.load_state_dict
+    inner.load_state_dict = lambda state: calls.append("patch") or real(state)
+    job.optimizer.load_state_dict(job.optimizer.state_dict())
+    return calls
+
+
+def groups_saved_in_another_order():
+    job = new_job(decoupled_lr=True)
+    job.train_step(1)
+    before = [group["max_lr"] for group in job.optimizer.param_groups]
+    state = job.optimizer.state_dict()
+    state["optimizer"]["param_groups"].reverse()
+    job.optimizer.load_state_dict(state)
+    return len(set(before)) > 1 and before == [g["max_lr"] for g in job.optimizer.param_groups]
+
+
 @pytest.fixture(scope="module")
 def seen(transformer_engine):
     return in_job(
         __name__,
         version_1_of_the_rank_streams,
         saved_padding,
+        moments_of_a_fresh_fused_adam_over_bf16_weights,
+        a_frameworks_patches_of_the_optimizer,
+        groups_saved_in_another_order,
         layerwise_round_trip,
         state_moved_by_a_load,
         masters_follow_weights_loaded_after_a_template,
@@ -198,6 +236,18 @@ def test_padding_is_saved_as_zeros(seen):
 
 def test_a_load_keeps_the_state_where_it_is(seen):
     assert seen["state_moved_by_a_load"] == ([True, True], [False, False])
+
+
+def test_fresh_moments_have_the_optimizers_dtype(seen):
+    assert seen["moments_of_a_fresh_fused_adam_over_bf16_weights"] == (["torch.float32"],) * 2
+
+
+def test_a_frameworks_patches_of_the_optimizer_still_run(seen):
+    assert seen["a_frameworks_patches_of_the_optimizer"] == (["hook", "patch"],) * 2
+
+
+def test_groups_that_only_changed_places_keep_their_settings(seen):
+    assert seen["groups_saved_in_another_order"][1] is True
 
 
 def test_fused_masters_follow_a_weights_only_load(seen):

@@ -38,6 +38,7 @@ WITH_MANIFEST = "0.21.0"
 RESILIENCY = {"0.19.2": "0.6.0", "0.20.1": "0.7.0", "0.21.0": "0.7.1"}
 MUON = ("emerging-optimizers==0.3.0", "absl-py")  # For Python 3.12.
 WITH_RAY = {"0.19.2": "ray==2.61.0"}
+STORAGE_CLIENT = "multi-storage-client==1.7.0"
 OLD_TORCH = "pytorch=2.8.0=cpu_generic*"  # conda-forge's: PyPI has only a CUDA build of 3 GB.
 
 REPOSITORY = Path(__file__).resolve().parents[1]

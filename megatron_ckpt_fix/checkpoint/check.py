@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime import settings
-from ..runtime.allowlist import GETATTR, KNOWN, NESTING, OPTIMIZERS
+from ..runtime.allowlist import GETATTR, KNOWN, NESTING, OPTIMIZERS, RESOLVE
 from ..runtime.errors import Damaged
 from ..runtime.layout import COMMON, MANIFEST
 from .buckets import buckets_of
@@ -121,12 +121,13 @@ def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: 
     names = checkpoint.index_names.union(*(result.names for result in results.values()))
     dtypes = (f"torch.{name}" for name in DTYPES)
     others = names.difference(
-        KNOWN, OPTIMIZERS, NESTING, BY_STORAGE, dtypes, [GETATTR], settings.allowed()
+        KNOWN, OPTIMIZERS, NESTING, BY_STORAGE, dtypes, [GETATTR, RESOLVE], settings.allowed()
     )
     if unknown := sorted(name for name in others if not _TRUSTED_BY_TORCH.fullmatch(name)):
         report.notes.append(
-            f"A load with the fixes refuses these names unless the job allows them, as with "
-            f"{settings.ALLOW}: {', '.join(unknown)}."
+            "A load with the fixes rebuilds enums and dataclasses that the job has imported, and "
+            "puts placeholders among arguments and configs. Otherwise it refuses these names "
+            f"unless the job allows them, as with {settings.ALLOW}: {', '.join(unknown)}."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .errors import CheckpointFixError
-from .tensor_bytes import bytes_of
+from .host_view import host_view
 from .trust import warn_of_placeholders
 from .unpickling import Garbled, Unpickler, allocate, dtype_of, typed
 
@@ -72,7 +72,7 @@ def _fill(target: torch.TypedStorage, file: Any, where: object) -> None:
     storage = target._untyped_storage
     on_host = storage.device.type == "cpu"
     data = allocate(0).set_(storage) if on_host else allocate(storage.nbytes())
-    length, buffer = file.read(8), bytes_of(data)
+    length, buffer = file.read(8), host_view(data).data
     while buffer and (size := file.readinto(buffer)):
         buffer = buffer[size:]
     if buffer or length != (storage.nbytes() // target.dtype.itemsize).to_bytes(8, "little"):

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from .archive import Archive
-from .errors import CheckpointFixError, Damaged
+from .errors import CheckpointFixError, Damaged, way_to_stock
 from .layout import AnyPath, is_local
 from .neighbours import naming_alternative
 from .old_format import is_old_format, load_old_format
-from .trust import Untrusted, refusal, untrusted, way_back
+from .trust import Untrusted, refusal, untrusted
 from .unpickling import Garbled, extra_states, load_archive, load_pickle, names_in_extra_state
 
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError
@@ -44,7 +44,7 @@ def read_train_state_file(path: AnyPath, read_remote: Callable[..., Any] = torch
     folder = Path(os.path.abspath(path)).parent
     is_tracker = Path(path).name.startswith("latest_")
     with (
-        naming_alternative(folder if is_tracker else folder.parent, folder),
+        naming_alternative(folder if is_tracker else folder.parent, folder, fix=None),
         _in_the_name_of("train-state-read-unchecked", path),
     ):
         return _read(path, to_cpu=True, placeholders=False)
@@ -128,7 +128,7 @@ def _in_the_name_of(fix: str, source: Any) -> Iterator[None]:
         raise missing from None
     except CheckpointFixError as error:
         kind = Garbled if isinstance(error, Damaged) else type(error)
-        raise kind(f"{error}. {way_back(fix)}") from error.__cause__
+        raise kind(f"{error}. {way_to_stock(fix)}") from error.__cause__
 
 
 def _name_of(source: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from . import settings
 from .allowlist import KNOWN, NESTING, OPTIMIZERS
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, way_to_stock
 from .pickle_scan import UNSEEN
 from .report import log_warning
 
@@ -66,7 +66,7 @@ def warn_of_placeholders(where: object, names: Set[str]) -> None:
 
 def complaint(names: Set[str], fix: str = "") -> str:
     """It ends with the line to copy."""
-    other_way = f" {way_back(fix)}." if fix else ""
+    other_way = f" {way_to_stock(fix)}." if fix else ""
     if UNSEEN in names:
         return (
             f"holds a pickle that cannot be inspected, and so could call anything.{other_way} "
@@ -78,7 +78,3 @@ def complaint(names: Set[str], fix: str = "") -> str:
         f"names what is not on the allowlist: {', '.join(map(ascii, sorted(names)))}. A pickle can "
         f"call whatever it names.{other_way} If you trust it, set {settings.ALLOW}={shown}"
     )
-
-
-def way_back(fix: str) -> str:
-    return f"{settings.DISABLE}={fix} gives stock's loader back"

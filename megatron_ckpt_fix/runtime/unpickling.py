@@ -16,12 +16,12 @@ from . import settings
 from .allowlist import GETATTR, NESTING, OPTIMIZERS, RESOLVE, dotted_name
 from .archive import Archive
 from .errors import CheckpointFixError, Damaged
+from .host_view import host_view
 from .optimizer_classes import class_or_name
 from .pickle_scan import UNSEEN, names_in
 from .quantizer_factories import is_quantizer_factory
 from .restoring import Restorer
 from .stand_ins import StandIn, stands_for_name
-from .tensor_bytes import bytes_of
 from .trust import opted_out, refusal, trusted_by_torch, untrusted, warn_of_placeholders
 
 Memory = Callable[[int], torch.Tensor]  # Gives that many bytes to read a storage into.
@@ -149,7 +149,7 @@ class _ArchiveUnpickler(Unpickler):
                 data = self._mapping[self._archive.position_of(f"data/{key}") :][:size]
             else:
                 data = (self._memory if self._memory and not self._storages else allocate)(size)
-                self._archive.read_into(f"data/{key}", bytes_of(data))
+                self._archive.read_into(f"data/{key}", host_view(data).data)
             storage: Any = data.untyped_storage()
             if storage.nbytes() != size:
                 storage = storage[data.storage_offset() : data.storage_offset() + size]
