@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..runtime.errors import Damaged
 from ..runtime.index import check_index
 from ..runtime.layout import INDEX
 from ..runtime.stored import Stored
@@ -61,12 +60,12 @@ def read_catalogue(stored: Stored) -> Catalogue:
     def parse(path: Path) -> Catalogue:
         with unpickled(stored.read(INDEX), path) as (index, names):
             check_index(index, path)
-            return Catalogue(*_entries(index, path), names)
+            return Catalogue(*_entries(index), names)
 
     return isolated(parse, stored.folder / INDEX)
 
 
-def _entries(index: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Item]]:
+def _entries(index: Any) -> tuple[dict[str, Tensor], dict[str, Item]]:
     places = {(key.fqn, key.offset): place for key, place in index.storage_data.items()}
     shared = functools.lru_cache(maxsize=1 << 16)(counts)  # Offsets and sizes recur.
 
@@ -85,11 +84,6 @@ def _entries(index: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Item]
             continue
         shape = counts(entry.size)
         chunks = sorted((item(key, c.offsets, c.sizes) for c in entry.chunks), key=_offsets)
-        for chunk in chunks:
-            if any(
-                a + n > end for a, n, end in zip(chunk.offsets, chunk.sizes, shape, strict=True)
-            ):
-                raise Damaged(f"{path} is damaged: a chunk of {key!r} lies outside the tensor")
         tensors[key] = Tensor(key, dtype_named(entry.properties._state[0]), shape, chunks)
     return tensors, objects
 

@@ -270,4 +270,4 @@ def _load(archive: Archive, mapped: bool) -> Any:
     """If it is mapped, a rank reads only what it copies, and its share of the checking."""
     if mapped:
         archive.verify(list(archive.records)[ranks.rank() :: ranks.size()])
-    return load_archive(archive, mapped=mapped)
+    return load_archive(archive, mapped=mapped, placeholders=False)

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, way_to_stock
 
 
 def padding_before(buffer: Any, param: Any) -> int:
@@ -25,7 +25,8 @@ def refuse_shares_between_parameters(distributed: Any) -> None:
                 raise CheckpointFixError(
                     f"gradient bucket {index} is so small that one of {ranks} data-parallel ranks "
                     "holds only the gap between two parameters, which dp_reshardable cannot "
-                    "store. Use a larger bucket_size, or the fully_reshardable format"
+                    "store. Use a larger bucket_size, or the fully_reshardable format. "
+                    + way_to_stock("padding-only-shard")
                 )
 
 

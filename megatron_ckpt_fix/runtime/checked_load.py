@@ -32,7 +32,7 @@ from . import patched_reader
 from .archive import Archive
 from .errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
 from .journal import finish_interrupted_save
-from .layout import COMMON, CONFIG, INDEX, SIDECAR, AnyPath, is_local
+from .layout import COMMON, COMMON_KEY, CONFIG, INDEX, SIDECAR, AnyPath, is_local
 from .overwrites import Watch
 from .pickle_scan import OLD_FORMAT
 from .ranks import failing_together, rank
@@ -271,7 +271,7 @@ def _is_in_old_format(stored: Stored) -> bool:
 
 
 def _load_object(key: str, archive: Archive) -> Any:
-    value = load_archive(archive, to_cpu=False)
+    value = load_archive(archive, to_cpu=False, placeholders=key == COMMON_KEY)
     if "_extra_state" in key and (names := untrusted(names_in_extra_state(value))):
         raise refusal(archive.name, names)
     return value

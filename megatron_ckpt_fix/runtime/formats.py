@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, megatrons_error, typed_like, way_to_stock
 
 _DTYPE_IN_KEY = re.compile(r"\.dtype_(?:param_torch:(\w+)|\(torch\.(\w+), torch\.\w+\))\.")
 
@@ -16,11 +16,13 @@ def supported_format(chosen: str, metadata: dict[str, Any]) -> str:
         return chosen
     if "distrib_optim_sharding_type" not in metadata:
         return "fully_reshardable"
-    raise CheckpointFixError(
+    refusal = CheckpointFixError(
         "this Megatron cannot save or load optimizer state as fully_sharded_model_space. Save as "
         "fully_reshardable or dp_reshardable. For an old checkpoint, load the weights alone "
-        "(--no-load-optim), or load it on megatron-core 0.15 and save it in one of those formats."
+        "(--no-load-optim), or load it on megatron-core 0.15 and save it in one of those formats. "
+        + way_to_stock("default-format-unsupported")
     )
+    raise typed_like(refusal, megatrons_error())
 
 
 def as_stored_master(state: dict[str, Any], loaded: torch.Tensor) -> torch.Tensor:
@@ -31,7 +33,8 @@ def as_stored_master(state: dict[str, Any], loaded: torch.Tensor) -> torch.Tenso
     if not torch.equal(remainders.to(loaded.dtype), loaded):
         raise CheckpointFixError(
             "the checkpoint holds whole master weights, but this optimizer keeps only their low "
-            "halves. Resume with store_param_remainders=False."
+            "halves. Resume with store_param_remainders=False. "
+            + way_to_stock("int16-remainders-become-fp32")
         )
     return remainders
 

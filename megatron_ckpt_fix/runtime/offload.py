@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, way_to_stock
 from .null_step import null_step
 
 
@@ -22,7 +22,8 @@ def require_step(hybrid: Any) -> None:
         raise CheckpointFixError(
             "the checkpoint has no optimizer step: Megatron up to 0.20.1 leaves it out when CPU "
             "offload is on with a fraction of 0. Set 'step' in each loaded parameter group to the "
-            "number of updates made, or load the weights alone (--no-load-optim)."
+            "number of updates made, or load the weights alone (--no-load-optim). "
+            + way_to_stock("offload-device-step-frozen")
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .errors import CheckpointFixError
+from .errors import CheckpointFixError, way_to_stock
 from .ranks import findings
 
 _MASTER = "optimizer.state.param."
@@ -31,7 +31,8 @@ def refuse_shifted_state(
             f"{path}: {damaged[0] if damaged else 'a master weight on another rank'} ends in "
             "zeros where the model's weight does not. Megatron up to 0.19.2 saves "
             "fully_reshardable optimizer state shifted when buckets are padded, and part of it "
-            "is lost. The model's weights are whole: load them alone (--no-load-optim)."
+            "is lost. The model's weights are whole: load them alone (--no-load-optim). "
+            + way_to_stock("fully-reshardable-shifted-state")
         )
 
 
