@@ -57,7 +57,10 @@ def test_a_first_save_is_whole_or_refused_as_unfinished(campaign):
     for outcome in others:
         # Cut off before its first trace, the folder holds only the user's files.
         assert "is an unfinished save" in outcome or "not a distributed checkpoint" in outcome
-    assert sum("is an unfinished save" in outcome for outcome in others) > 0.7 * len(others)
+    # A save that fails, and is not killed, removes its traces.
+    kills = [c for c in saves(campaign) if c["first"] and "kill" in c["kind"]]
+    cut_off = [case["loaded"] for case in kills if case["loaded"] != "new"]
+    assert sum("is an unfinished save" in outcome for outcome in cut_off) > 0.7 * len(cut_off)
 
 
 def test_a_save_returns_on_all_ranks_with_the_new_checkpoint_or_raises_on_all(campaign):

@@ -2,6 +2,7 @@
 
 import codecs
 import enum
+import fractions
 import io
 import json
 import os
@@ -234,5 +235,5 @@ def test_plain_data_is_no_payload():
 
 
 def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog):
-    warn_of_untrusted_in_file({"model": {"w": BASE}, "args": Colour.RED})
-    assert caplog.text.strip().endswith(f"ALLOW={__name__}.Colour")
+    warn_of_untrusted_in_file({"model": {"w": BASE}, "optimizer": fractions.Fraction(1, 2)})
+    assert caplog.text.strip().endswith("ALLOW=fractions.Fraction")
