@@ -132,6 +132,8 @@ def offline(session: nox.Session) -> None:
 def tree(session: nox.Session) -> None:
     """`make tree`: a checkout, in the environment of the release that is nearest to it."""
     checkout = Path(session.posargs[0] if session.posargs else "").expanduser().resolve()
+    if (checkout / "core/package_info.py").is_file():  # The package itself, as `patch` takes it.
+        checkout = checkout.parent
     if not (about := checkout / "megatron/core/package_info.py").is_file():
         session.error("give the folder that has megatron/core in it: make tree TREE=DIR")
     session.run(sys.executable, "-m", "tools.undefined_names", str(checkout))

@@ -29,8 +29,11 @@ def _share_errors(errors: ModuleType) -> None:
     theirs = getattr(errors, "CheckpointFixError", CheckpointFixError)
     if theirs.__module__ != errors.__name__:
         return
-    for kind in theirs.__subclasses__():
+    for kind in set(theirs.__subclasses__()) - {CheckpointFixError}:
         kind.__bases__ = tuple(CheckpointFixError if b is theirs else b for b in kind.__bases__)
+    # For a handler that took their class before the import.
+    if not issubclass(CheckpointFixError, theirs):
+        CheckpointFixError.__bases__ += (theirs,)
     for name, module in list(sys.modules.items()):
         is_helper = name.startswith(f"{errors.__package__}.")
         if is_helper and vars(module).get("CheckpointFixError") is theirs:

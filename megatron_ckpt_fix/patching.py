@@ -183,7 +183,7 @@ def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry])
 def _rows(stages: list[Stage], pending: str, outdated: Collection[str] = ()) -> list[Row]:
     return [
         Row(stage.fix.name, pending, ", ".join(stage.files))
-        if stage.files or (stage.fix.name in outdated and stage.state is not State.UNRECOGNISED)
+        if (stage.files or stage.fix.name in outdated) and stage.state is not State.UNRECOGNISED
         else Row(stage.fix.name, stage.state.value, stage.reason)
         for stage in stages
     ]

@@ -25,7 +25,7 @@ def test_a_patched_tree_and_the_import_share_their_helpers(order, megatron_root,
     assert probe("bystander.py", "on_a_patched_tree", order, path=[root]) == {
         "known": [True, True],
         "one helper": True,
-        "one error": [True, True],
+        "one error": [True, True, True],
         "states": ["in-source", "applied", True],
         "warnings": [],
     }
@@ -38,6 +38,8 @@ def test_an_older_release_is_told_once_and_left_alone():
     assert ["older than 0.13.1" in warning for warning in found["warnings"]] == [True]
     done = command("patch", root, "--skip-unrecognised", "--output", root / "never")
     assert (done.returncode, done.stderr.count("older than 0.13.1")) == (2, 1)
+    done = command("patch", root, "--check")
+    assert (done.returncode, done.stdout.count("older than 0.13.1")) == (1, 1)
 
 
 def test_coverage_can_report_on_a_fixed_function(tmp_path):

@@ -115,3 +115,25 @@ def test_a_fix_goes_with_one_that_it_needs(tree):
     fixes = [fix(inserting("print(1)"), needs=("b",)), fix(inserting("print(x)"), name="b")]
     found = plan_all(fixes, tree("def f():\n anchor()"))["a"]
     assert (found.steps, found.reason) == ((), "it needs b, which is unrecognised")
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("start = x = 1", "does not hold `start = 1`"),
+        ("start = 1", "has no `x` at that place"),
+        ("start = 1\n x = 1\n start -= 2", "sets `start` in a way of its own"),
+        ("start = 1\n x = 1", ""),
+    ],
+)
+def test_code_that_the_tree_carries_must_fit_as_well(body, reason, tree):
+    edit = inserting("start -= x", passages=(Passage(F, ("start = 1",), ("start",)),))
+    found = plan(fix(edit), tree(f"def f():\n {body}\n start -= x\n anchor()"))
+    assert found.reason.rpartition("module.py ")[2] == reason
+    assert found.state.value == ("unrecognised" if reason else "in-source")
+
+
+def test_the_reason_names_the_statement_that_differs(tree):
+    edits = fix(inserting("print(1)", given="other(1)"))
+    assert "`other(1)` in the form" in plan(edits, tree("def f():\n other(2)\n anchor()")).reason
+    assert "`anchor()` exactly once" in plan(edits, tree("def f():\n other(1)")).reason

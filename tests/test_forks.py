@@ -189,3 +189,29 @@ def test_skipping_the_step_is_not_upstreams_repair(megatron_root):
     folder.write(OPTIMIZER, before + after)
     steps = plan(BY_NAME["scalar-step-treated-as-shard"], folder).steps
     assert "tensors.pop('step', None)" in steps[0].change.code
+
+
+@pytest.mark.parametrize(
+    ("fix", "name"), [(SHIFTED, "fully_reshardable"), ("padding-only-shard", "dp_reshardable")]
+)
+def test_a_format_that_is_chosen_in_other_words_is_still_there(fix, name, megatron_root):
+    old, new = f"sharding_type == {name!r}", f"sharding_type in ({name!r},)"
+    assert state(fix, megatron_root, OPTIMIZER, old, new) == "pending"
+
+
+@pytest.mark.parametrize(
+    ("flattening", "expected"),
+    [("", "pending"), ("ten = flat_if_needed(ten, mcore_sh_ten); ", "unrecognised")],
+)
+def test_a_fork_that_lifts_the_refusal_keeps_a_default_that_may_work(
+    flattening, expected, megatron_root
+):
+    folder = find_tree(megatron_root)
+    for file, old, new in (
+        ("mapping.py", 'raise CheckpointingException("ShardedTensor.flattened_range', 'print("'),
+        ("strategies/torch.py", "ret_tensors.append(ten)", f"{flattening}ret_tensors.append(ten)"),
+    ):
+        path = f"megatron/core/dist_checkpointing/{file}"
+        assert old in folder.read(path)
+        folder.write(path, folder.read(path).replace(old, new))
+    assert plan(BY_NAME["default-format-unsupported"], folder).state.value == expected

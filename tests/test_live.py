@@ -211,6 +211,33 @@ def test_a_method_whose_original_is_kept_on_its_class(toy):
     assert child().method() == "wrapped base private fixed"
 
 
+def test_a_subclass_that_takes_the_name_of_its_base(toy):
+    module = shapes()
+
+    class Theirs(module.Child):
+        def method(self):
+            return super().method()
+
+        static = staticmethod(lambda: "theirs")
+
+    module.Child = Theirs
+    states = toy(a=[edit("Child.method")], b=[edit("Child.static")])
+    assert states() == {"a": "applied", "b": "shadowed"}
+    assert Theirs().method() == "wrapped base private fixed"
+
+
+def test_a_fix_stands_back_if_one_that_it_needs_is_shadowed(toy):
+    module = shapes()
+    module.Child.static = lambda: "theirs"
+    fixes = [
+        Fix("a", "", "", "", [edit("plain")], ("b",)),
+        Fix("b", "", "", "", [edit("Child.static")]),
+    ]
+    state, reason = Live(fixes, None).sync({"a", "b"}, None)["a"]
+    assert (state.value, reason) == ("shadowed", "it needs b, which is shadowed")
+    assert module.plain() == "stock"
+
+
 def test_what_was_imported_before_a_reload_follows_the_switch(toy):
     states = toy(a=[edit("plain")])
     old = shapes().plain

@@ -64,6 +64,26 @@ def test_an_upgrade_takes_out_a_fix_that_never_fitted(old):
     assert "may have advanced already" not in file.read_text()
 
 
+def test_old_lines_that_never_fitted_are_found_without_a_record(old):
+    (old / RECORD).unlink()
+    file = old / "megatron/core/optimizer_param_scheduler.py"
+    edit(file, "state_dict['num_steps']\n", "state_dict['num_steps'] - self.num_steps\n")
+    assert "scheduler-adds-steps is unrecognised: the tree carries the fix" in patch(old)[1]
+
+
+def test_the_lines_of_a_skipped_fix_get_this_releases_helpers(copy):
+    root = copy("fork")
+    assert patch(root, "--only", "padding-only-shard")[0] == 0
+    (root / RECORD).unlink()
+    helper = root / "megatron/core/ckpt_fix/buckets.py"
+    ours = helper.read_text()
+    helper.write_text(ours + "OF_ANOTHER_RELEASE = True\n")
+    edit(root / OPTIMIZER, "'empty bucket encountered'", "'reworded'")
+    found = patch(root, "--only", "shared-step-tensor", "--skip-unrecognised")
+    assert found == (0, {"shared-step-tensor": "patched", "padding-only-shard": "unrecognised"})
+    assert helper.read_text() == ours
+
+
 def test_every_edit_of_version_1_is_still_known_and_has_its_helpers():
     """Else a tree from that release's patch files would be patched twice."""
     by_name = {fix.name: fix for fix in FIXES}

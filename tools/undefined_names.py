@@ -21,7 +21,10 @@ def added_by_patching(tree: Path) -> list[str]:
         copy = Path(scratch, "tree")
         shutil.copytree(tree, copy, ignore=shutil.ignore_patterns(".git", "__pycache__", "tests"))
         before = _undefined(copy)
-        patching.patch(patching.find_tree(copy), [fix.name for fix in FIXES])
+        try:
+            patching.patch(patching.find_tree(copy), [fix.name for fix in FIXES])
+        except CheckpointFixError as error:
+            raise CheckpointFixError(str(error).replace(str(copy), str(tree))) from None
         return sorted(_undefined(copy) - before)
 
 

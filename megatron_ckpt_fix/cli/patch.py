@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .. import patching
 from ..fixes import FIXES
+from ..fixes._too_old import TOO_OLD
 from ..runtime import settings
 from ..runtime.errors import CheckpointFixError
 from ._output import add_json_flag, print_json, print_table
@@ -53,6 +54,8 @@ def run(options: argparse.Namespace) -> int:
         print_json({"tree": str(folder.root), "fixes": states, "problems": problems})
     elif rows:
         print_table(("fix", "state"), ((row.fix, row.state) for row in rows))
+        if any(row.detail == TOO_OLD.reason for row in rows):
+            problems = [TOO_OLD.reason]
         for problem in problems:
             print(f"\n{'Skipped' if options.skip_unrecognised else 'Problem'}: {problem}")
     elif options.reverse:

@@ -2,7 +2,7 @@
 
 import ast
 import builtins
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from . import names
 from .fix import VENDORED, Change, Passage
@@ -10,20 +10,27 @@ from .match import parse
 from .rewrite import Source
 
 
-def name_problem(change: Change, source: Source, line: int, promised: Collection[str]) -> str:
-    """`promised` has the names that the fix's earlier edits bind in this function."""
+def unbound_problem(change: Change, source: Source, line: int, earlier: Iterable[Change]) -> str:
+    """The fix's earlier changes to this function bind names too."""
     function = source.function(change.place.function)
     assert function
     above, local = names.locals_at(function, line)
-    helpers = {use.partition(".")[2] for use in change.uses}
-    for name in sorted(helpers):
-        if name in local or (name in source.text and name in _own_globals(source)):
-            return f"has a `{name}` of its own"
+    promised = (names.bound_by(other.code) for other in earlier if other.place == change.place)
     # What the replaced statement reads is as bound as it is on stock.
-    known = above.union(helpers, promised, names.needed_by(change.anchor))
+    known = above.union(_helpers(change), names.needed_by(change.anchor), *promised)
     for name in sorted(names.needed_by(change.code) - known):
         if name in local or not _is_global(name, source, names.globals_read(function)):
             return f"has no `{name}` at that place"
+    return ""
+
+
+def clash_problem(change: Change, source: Source, line: int) -> str:
+    function = source.function(change.place.function)
+    assert function
+    _, local = names.locals_at(function, line)
+    for name in sorted(_helpers(change)):
+        if name in local or (name in source.text and name in _own_globals(source)):
+            return f"has a `{name}` of its own"
     for name in sorted(names.bound_by(change.code) - local):
         if name in source.text and name in names.globals_read(function):
             return f"uses `{name}` for something else"
@@ -43,6 +50,10 @@ def passage_problem(passage: Passage, source: Source | None) -> str:
         if found.count(name) != expected.count(name):
             return f"sets `{name}` in a way of its own"
     return ""
+
+
+def _helpers(change: Change) -> set[str]:
+    return {use.partition(".")[2] for use in change.uses}
 
 
 def _is_global(name: str, source: Source, read: set[str]) -> bool:

@@ -87,6 +87,11 @@ class Marker(NamedTuple):
         """The tree has no such function, under any name, or not even the module."""
         return cls(place, "...", absent=True)
 
+    @classmethod
+    def never_mentions(cls, module: str, word: str) -> "Marker":
+        """For a feature whose name would outlive any rewording of its code."""
+        return cls(Place(module, ""), word, absent=True)
+
 
 class Edit(NamedTuple):
     """One alteration. Releases differ, so the first of `changes` that fits is made."""

@@ -33,7 +33,7 @@ class Live:
         while True:
             with self._lock:
                 loaded = self._look(just_imported)
-                outcomes = {f.name: self._judge(f, f.name in enabled, loaded) for f in self._fixes}
+                outcomes = self._judge_all(enabled, loaded)
                 # A fix that is shadowed later stays: its replacement may still call the function.
                 self._active = {
                     name
@@ -83,8 +83,19 @@ class Live:
         changes = [*(step.change for step in steps), *(present if is_on else ())]
         return steps, {use for change in changes for use in change.uses}
 
+    def _judge_all(
+        self, enabled: Collection[str], loaded: dict[str, ModuleType]
+    ) -> dict[str, Outcome]:
+        found = {fix.name: self._judge(fix, fix.name in enabled, loaded) for fix in self._fixes}
+        for fix in self._fixes:
+            for needed in found.keys() & fix.needs:
+                if (found[fix.name].state, found[needed].state) == (State.APPLIED, State.SHADOWED):
+                    reason = f"it needs {needed}, which is shadowed"
+                    found[fix.name] = Outcome(State.SHADOWED, reason)
+        return found
+
     def _judge(self, fix: Fix, enabled: bool, loaded: dict[str, ModuleType]) -> Outcome:
-        if not fix.modules & loaded.keys() and not self._is_needless(fix):
+        if not fix.modules & loaded.keys() and not self._is_settled(fix):
             return Outcome(State.PENDING if enabled else State.DISABLED)
         found = self._plans[fix.name]
         if not enabled and found.state is not State.IN_SOURCE:
@@ -97,11 +108,14 @@ class Live:
                 return Outcome(State.SHADOWED, f"something else has replaced {step.change.place}")
         return Outcome(State.APPLIED)
 
-    def _is_needless(self, fix: Fix) -> bool:
+    def _is_settled(self, fix: Fix) -> bool:
         """It need not wait for a module that this release may not even have."""
         found = self._plans.get(fix.name)
         in_use = any(edit.changes[0].place.package in sys.modules for edit in fix.edits)
-        return in_use and found is not None and found.state is State.FIXED_UPSTREAM
+        if not (in_use and found):
+            return False
+        is_too_old = self._too_old is not None and found.reason == self._too_old.reason
+        return is_too_old or found.state is State.FIXED_UPSTREAM
 
 
 def _is_imported(name: str) -> bool:

@@ -1,11 +1,14 @@
 """Finds statements in a function by their syntax tree."""
 
 import ast
+import copy
 import functools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import TypeVar
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Node = TypeVar("_Node", bound=ast.AST)
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 _SPELLING = ("ctx", "kind", "type_comment")
 
@@ -32,15 +35,28 @@ def all_functions(tree: ast.Module | ast.ClassDef) -> Iterator[tuple[str, Functi
 
 def find_statements(function: Function, pattern: str, inside: str = "") -> list[ast.stmt]:
     """The first statement of each run of statements that matches the pattern."""
+    return [run[0] for run in find_runs(function, pattern, inside)]
+
+
+def find_runs(function: Function, pattern: str, inside: str = "") -> list[list[ast.stmt]]:
     wanted = parse(pattern)
     return [
-        block[start]
+        block[start : start + len(wanted)]
         for owner, field, block in _all_blocks(function)
         if not inside or (field == "body" and _matches(parse(inside)[0], owner))
         for start in range(len(block) - len(wanted) + 1)
         if type(block[start]) is type(wanted[0])
         if all(map(_matches, wanted, block[start : start + len(wanted)]))
     ]
+
+
+def without(node: _Node, statements: Collection[ast.stmt]) -> _Node:
+    """A copy that lacks these statements, at any depth."""
+    node = copy.copy(node)
+    for field in _BLOCKS:
+        if block := getattr(node, field, None):
+            setattr(node, field, [without(s, statements) for s in block if s not in statements])
+    return node
 
 
 @functools.cache

@@ -59,8 +59,11 @@ def plan(fix: Fix, tree: Tree) -> Plan:
             continue
         earlier = [*present, *(step.change for step in steps)]
         try:
-            if carried := _carried(edit, tree, earlier):
-                present.append(carried)
+            if carried := _carried(edit, tree):
+                found = {change: _carried_problem(change, tree, earlier) for change in carried}
+                present.append(min(carried, key=lambda change: bool(found[change])))
+                if all(found.values()):
+                    raise _Misfit(found[carried[0]])
             # Only now, since our own change may have taken the feature's statements away.
             elif not _lacks_feature(edit, fix, tree):
                 steps += _locate(edit, tree, earlier)
@@ -91,6 +94,8 @@ def _refusals(fixes: Sequence[Fix], tree: Tree, too_old: TooOld) -> dict[str, Pl
 
 def _shows(tree: Tree, marker: Marker) -> bool:
     source = tree.source(marker.place.module)
+    if marker == Marker.never_mentions(marker.place.module, marker.pattern):
+        return source is not None and marker.pattern not in source.text
     function = source and source.function(marker.place.function)
     if marker == Marker.lacks(marker.place):
         return not function if source else not tree.has_module(marker.place.module)
@@ -113,14 +118,30 @@ def _lacks_feature(edit: Edit, fix: Fix, tree: Tree) -> bool:
     return bool(shown)
 
 
-def _carried(edit: Edit, tree: Tree, earlier: list[Change]) -> Change | None:
-    for change in (*edit.changes, *edit.former):
-        source = tree.source(change.place.module)
-        if source and (found := source.find(change.place.function, change.code, change.inside)):
-            if problem := _name_problem(change, source, found[0].lineno, earlier):
-                raise _Misfit(f"{_where(change.place)} carries the fix, but {problem}")
-            return change
-    return None
+def _carried(edit: Edit, tree: Tree) -> list[Change]:
+    """Several, if they differ only in where they fit."""
+    return [
+        change
+        for change in (*edit.changes, *edit.former)
+        if (source := tree.source(change.place.module))
+        and source.find(change.place.function, change.code, change.inside)
+    ]
+
+
+def _carried_problem(change: Change, tree: Tree, earlier: list[Change]) -> str:
+    """An earlier release may have put it where it does not fit. Our lines are no evidence."""
+    module, function = change.place
+    source = tree.source(module)
+    assert source
+    line = source.find(function, change.code, change.inside)[0].lineno
+    inserted = [c for c in earlier if c.place == change.place and not isinstance(c, Replace)]
+    bare = source.without([change, *inserted])
+    found = [(change.place, fit.unbound_problem(change, bare, line, earlier))]
+    for passage in change.passages:
+        holder = bare if passage.place.module == module else tree.source(passage.place.module)
+        found.append((passage.place, fit.passage_problem(passage, holder)))
+    reasons = (f"the tree carries the fix, but {_where(at)} {why}" for at, why in found if why)
+    return next(reasons, "")
 
 
 def _locate(edit: Edit, tree: Tree, earlier: list[Change]) -> list[Step]:
@@ -138,7 +159,10 @@ def _locate(edit: Edit, tree: Tree, earlier: list[Change]) -> list[Step]:
 def _problems(
     change: Change, source: Source, splices: list[Splice], tree: Tree, earlier: list[Change]
 ) -> list[str]:
-    found = [(change.place, _name_problem(change, source, s.start + 1, earlier)) for s in splices]
+    found = []
+    for line in (splice.start + 1 for splice in splices):
+        found.append((change.place, fit.clash_problem(change, source, line)))
+        found.append((change.place, fit.unbound_problem(change, source, line, earlier)))
     found += [
         (passage.place, fit.passage_problem(passage, tree.source(passage.place.module)))
         for passage in change.passages
@@ -146,11 +170,6 @@ def _problems(
     if _is_there_in_another_form(change, source, earlier):
         found.append((change.place, "has another version of this fix"))
     return [f"{_where(place)} {problem}" for place, problem in found if problem]
-
-
-def _name_problem(change: Change, source: Source, line: int, earlier: list[Change]) -> str:
-    codes = (other.code for other in earlier if other.place == change.place)
-    return fit.name_problem(change, source, line, set().union(*map(names.bound_by, codes)))
 
 
 def _is_there_in_another_form(change: Change, source: Source, earlier: list[Change]) -> bool:
@@ -167,15 +186,18 @@ def _why_not_found(edit: Edit, tree: Tree) -> str:
     for change in edit.changes:
         source = tree.source(change.place.module)
         if source and source.span(change.place.function):
-            anchor = change.anchor.strip().splitlines()[0]
-            wanted = f"`{anchor}` exactly once, on lines of its own"
-            if change.given:
-                wanted += f", together with `{change.given.strip().splitlines()[0]}`"
+            wanted = f"`{_first_line(change.anchor)}` exactly once, on lines of its own"
+            if source.splices_for(change._replace(given="")):
+                wanted = f"`{_first_line(change.given)}` in the form that the fix expects"
             return f"{_where(change.place)} does not hold {wanted}"
     module, function = edit.changes[0].place
     if tree.source(module):
         return f"{_file(module)} does not define {function} exactly once"
     return f"the source file {_file(module)} cannot be found"
+
+
+def _first_line(code: str) -> str:
+    return code.strip().splitlines()[0]
 
 
 def _where(place: Place) -> str:

@@ -1,6 +1,7 @@
 """The pure rewrite that every delivery uses: changes become splices of whole lines."""
 
 import ast
+import copy
 import functools
 import io
 import textwrap
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .fix import After, Before, Change, ReplaceEvery
-from .match import Function, all_functions, find_function, find_statements
+from .match import Function, all_functions, find_function, find_runs, find_statements, without
 from .outline import parse_function
 
 
@@ -65,6 +66,17 @@ class Source:
     def find(self, function: str, pattern: str, inside: str = "") -> list[ast.stmt]:
         node = self.function(function)
         return find_statements(node, pattern, inside) if node else []
+
+    def without(self, changes: Iterable[Change]) -> "Source":
+        """For matching only: as if the code of these changes were not in their functions."""
+        view = copy.copy(self)
+        view._functions = dict(self._functions)
+        for change in changes:
+            if node := view.function(change.place.function):
+                runs = find_runs(node, change.code, change.inside)
+                ours = {statement for run in runs for statement in run}
+                view._functions[change.place.function] = without(node, ours) if ours else node
+        return view
 
     def holders(self, *patterns: str) -> set[str]:
         """The functions of the module that hold all these statements."""

@@ -45,10 +45,8 @@ def apply_fixes(
     taken: dict[str, list[Splice]] = defaultdict(list)
     stages = []
     for fix in relevant:
+        # An unrecognised fix has no steps, but the lines that it has in the tree need our helpers.
         found = broken[fix.name] or plans[fix.name]
-        if found.state is State.UNRECOGNISED:
-            stages.append(Stage(fix, found.state, found.reason, {}, []))
-            continue
         texts, hunks = {}, []
         for module, function, splice in _splices(found, sources, helpers):
             if splice not in taken[module]:
@@ -62,9 +60,8 @@ def apply_fixes(
         files = {path: (folder.read(path), text) for path, text in sorted(texts.items())}
         for path, text in texts.items():
             folder.write(path, text)
-        stages.append(
-            Stage(fix, State.PENDING if files else found.state, found.reason, files, hunks)
-        )
+        state = State.PENDING if files and found.state is State.IN_SOURCE else found.state
+        stages.append(Stage(fix, state, found.reason, files, hunks))
     return stages
 
 

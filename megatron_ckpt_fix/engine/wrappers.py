@@ -39,6 +39,8 @@ def _used_by(function: FunctionType, owner: object) -> list[object]:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             held.append(cell.cell_contents)
     spaces = [_namespace(each) for each in (owner, function, *held)]  # As in `self._original()`.
+    if "super" in names and isinstance(owner, type):  # A subclass has taken the class's name.
+        spaces += map(_namespace, owner.__mro__[1:])
     return held + [space[name] for space in spaces for name in names if name in space]
 
 

@@ -57,8 +57,7 @@ BUCKET_SAVER = distributed_optimizer("sharded_param_state_dp_reshardable")
 
 def without_format(name: str) -> Marker:
     """The distributed optimizer does not offer it."""
-    dispatch = f"if sharding_type == {name!r}: ..."
-    return Marker(distributed_optimizer("sharded_state_dict"), dispatch, absent=True)
+    return Marker.never_mentions(BUCKET_SAVER.module, name)
 
 
 NO_BUCKET_FORMAT = without_format("dp_reshardable")

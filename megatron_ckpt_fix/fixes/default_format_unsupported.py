@@ -4,14 +4,24 @@ from ._places import TORCH_STRATEGY, distributed_optimizer
 _DESCRIBE = distributed_optimizer("sharded_state_dict")
 _DEFAULT = "sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')"
 # A tree that picks a format of its own must go on finding its checkpoints.
-_NO_OTHER_CHOICE = (Passage(_DESCRIBE, (_DEFAULT,), only_here=("sharding_type",)),)
+_NO_OTHER_CHOICE = Passage(
+    _DESCRIBE,
+    (_DEFAULT, "if sharding_type == 'fully_reshardable': ..."),
+    only_here=("sharding_type",),
+)
 _REFUSED = Marker(
     Place("megatron.core.dist_checkpointing.mapping", "ShardedTensor.validate_metadata_integrity"),
     "if self.flattened_range is not None: raise ...",
 )
-_SUPPORTED = Marker(
-    Place(TORCH_STRATEGY, "_unwrap_pyt_sharded_tensor"),
-    "if mcore_sh_ten.flattened_range is not None: ...",
+_UNWRAP = Place(TORCH_STRATEGY, "_unwrap_pyt_sharded_tensor")
+_SUPPORTED = Marker(_UNWRAP, "if mcore_sh_ten.flattened_range is not None: ...")
+_NEVER_FLATTENS = Passage(
+    _UNWRAP,
+    (
+        "ten = sh.tensor\n"
+        "for _ in range(mcore_sh_ten.prepend_axis_num): ...\n"
+        "ret_tensors.append(ten)",
+    ),
 )
 
 FIX = Fix(
@@ -31,7 +41,7 @@ FIX = Fix(
                     sharding_type = supported_format(sharding_type, metadata)
                 """,
                 uses=("formats.supported_format",),
-                passages=_NO_OTHER_CHOICE,
+                passages=(_NO_OTHER_CHOICE,),
             ),
             unless=_REFUSED._replace(absent=True),
         ),
@@ -45,7 +55,7 @@ FIX = Fix(
                         if "distrib_optim_sharding_type" not in (metadata or {}):
                             metadata, sharding_type = metadata or {}, "fully_reshardable"
                     """,
-                    passages=_NO_OTHER_CHOICE,
+                    passages=(_NO_OTHER_CHOICE, _NEVER_FLATTENS),
                 ),
             ),
             unless=(_REFUSED, _SUPPORTED),

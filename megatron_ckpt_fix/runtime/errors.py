@@ -24,7 +24,11 @@ _CAUGHT = {
 _DETAILS = "errno", "strerror", "filename", "msg", "doc", "pos", "lineno", "colno", "_failures"
 
 
-class CheckpointFixError(RuntimeError):
+class _Base(RuntimeError):
+    """The import may add a patched tree's class as a base, which needs one that is not built in."""
+
+
+class CheckpointFixError(_Base):
     """Says what happened, where, and what to do."""
 
 

@@ -51,6 +51,7 @@ def on_a_patched_tree():
         importlib.import_module("megatron_ckpt_fix")
     module = import_megatron()
     module.make_known(early := threading.Event())
+    from megatron.core.ckpt_fix.errors import CheckpointFixError as TakenEarly
     from megatron.core.ckpt_fix.errors import Damaged
 
     import megatron_ckpt_fix as plugin
@@ -65,6 +66,7 @@ def on_a_patched_tree():
         "one error": [
             CheckpointFixError is plugin.CheckpointFixError,
             issubclass(Damaged, plugin.CheckpointFixError),
+            issubclass(plugin.CheckpointFixError, TakenEarly),
         ],
         "states": [plugin.status()["guard"], *seen(plugin)],
     }
