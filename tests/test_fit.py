@@ -105,7 +105,7 @@ def test_a_passage_must_be_whole(body, reason, tree):
 
 @pytest.mark.parametrize("marker", [Marker.lacks(F), Marker(F, "anchor()", absent=True)])
 def test_a_renamed_function_is_not_taken_for_a_missing_feature(marker, tree):
-    edits = fix(Edit.of(Replace(F, "anchor()", "mended()"), unless=marker))
+    edits = fix(Edit.of(Replace(F, "anchor()", "print(1)"), unless=marker))
     assert plan(edits, tree("def f():\n anchor()")).state.value == "pending"
     assert plan(edits, tree("def g():\n anchor()")).state.value == "unrecognised"
     assert plan(edits, tree("def g():\n other()")).state.value == "fixed-upstream"

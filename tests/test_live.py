@@ -234,7 +234,8 @@ def test_a_fix_stands_back_if_one_that_it_needs_is_shadowed(toy):
         Fix("b", "", "", "", [edit("Child.static")]),
     ]
     state, reason = Live(fixes, None).sync({"a", "b"}, None)["a"]
-    assert (state.value, reason) == ("shadowed", "it needs b, which is shadowed")
+    assert state.value == "shadowed"
+    assert reason.endswith("Child.static, and with it b, which this fix needs")
     assert module.plain() == "stock"
 
 

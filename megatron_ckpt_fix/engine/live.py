@@ -90,7 +90,7 @@ class Live:
         for fix in self._fixes:
             for needed in found.keys() & fix.needs:
                 if (found[fix.name].state, found[needed].state) == (State.APPLIED, State.SHADOWED):
-                    reason = f"it needs {needed}, which is shadowed"
+                    reason = f"{found[needed].reason}, and with it {needed}, which this fix needs"
                     found[fix.name] = Outcome(State.SHADOWED, reason)
         return found
 

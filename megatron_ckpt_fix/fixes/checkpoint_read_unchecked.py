@@ -43,7 +43,7 @@ def _beginning(read: str, group: str, given: str) -> Replace:
 
 
 def _listing_keys(arguments: str) -> Edit:
-    """A strict load reads the index once more. Each release has one of these forms."""
+    """Spares a strict load a second read of the index. A tree may have neither form."""
     statement = f"ckpt_sharded_metadata = load_sharded_metadata({arguments})"
     code = f"with load_continued():\n    {statement}"
     return Edit.of(
@@ -123,8 +123,8 @@ FIX = Fix(
                 for more in ("", ", async_strategy")
             )
         ),
-        Edit.of(*(_beginning(read, *group) for group in _GROUPS for read in _COMMON_READS)),
         _listing_keys("checkpoint_dir, sharded_strategy, common_strategy"),
         _listing_keys("str(checkpoint_dir), sharded_strategy"),
+        Edit.of(*(_beginning(read, *group) for group in _GROUPS for read in _COMMON_READS)),
     ),
 )
