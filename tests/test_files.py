@@ -234,6 +234,7 @@ def test_plain_data_is_no_payload():
     assert not names_in(bytes(range(256))) and not names_in(b"")
 
 
-def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog):
+def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog, monkeypatch):
+    monkeypatch.setattr("megatron_ckpt_fix.runtime.unknown_names._warned", set())
     warn_of_untrusted_in_file({"model": {"w": BASE}, "optimizer": fractions.Fraction(1, 2)})
     assert caplog.text.strip().endswith("ALLOW=fractions.Fraction")

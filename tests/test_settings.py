@@ -18,6 +18,9 @@ def fork(tmp_path):
     folder.mkdir(parents=True)
     for file in ("../../__init__.py", "../__init__.py", "__init__.py", "distrib_optimizer.py"):
         (folder / file).touch()
+    (folder.parent / "dist_checkpointing").mkdir()
+    sign_of_age = "def load_content_metadata(): pass\n"  # A release that is too old lacks it.
+    (folder.parent / "dist_checkpointing/serialization.py").write_text(sign_of_age)
     return [tmp_path]
 
 

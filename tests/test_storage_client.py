@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import in_job, python
+from support import REPOSITORY, in_job, python
 from test_saved_folder import new_folder, on_rank_0
 
 from tools.releases import STORAGE_CLIENT, install_apart
@@ -82,7 +82,7 @@ def seen(tmp_path_factory, client):
     (file := scratch / "msc.json").write_text(json.dumps(config))
     with mock.patch.dict(os.environ, SCRATCH=str(scratch), MSC_CONFIG=str(file)):
         functions = a_mapped_path, a_path_that_is_not_mapped, what_is_local
-        return in_job(__name__, *functions, ranks=2, path=[client])
+        return in_job(__name__, *functions, ranks=2, path=[client, REPOSITORY])
 
 
 def test_a_mapped_path_is_left_to_stock(seen):

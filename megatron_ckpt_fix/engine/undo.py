@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -69,8 +70,9 @@ def write_record(folder: Folder, entries: Iterable[Entry]) -> None:
 
 
 def take_back(entries: list[Entry], folder: Folder) -> None:
-    splices: dict[str, list[Splice]] = {}
+    """The last first, since it may have put lines between those of an earlier one."""
     for entry in reversed(entries):
+        splices: dict[str, list[Splice]] = {}
         for hunk in entry.hunks if still_there(entry, folder).hunks else ():
             found = _find(hunk, folder)
             if len(found) != entry.hunks.count(hunk):
@@ -81,12 +83,12 @@ def take_back(entries: list[Entry], folder: Folder) -> None:
             newline = newline_of(folder.read(hunk.path) or "")
             old = tuple(line + newline for line in _bare(hunk.removed))
             splices.setdefault(hunk.path, []).extend(Splice(at.start, at.stop, old) for at in found)
+        for path, each in splices.items():
+            folder.write(path, rewrite(folder.read(path) or "", each))
         for path, (before, digest) in entry.helpers.items():
             if (now := folder.read(path)) not in (None, before) and _digest(now or "") != digest:
                 raise TreeError(f"{path} has been edited since: move it out of the tree first")
             folder.write(path, before)
-    for path, each in splices.items():
-        folder.write(path, rewrite(folder.read(path) or "", each))
 
 
 def take_back_outdated(
@@ -109,7 +111,8 @@ def take_back_outdated(
 
 
 def _edit_of(hunk: Hunk) -> tuple[str, ...]:
-    return hunk.path, hunk.function, *_bare(hunk.added)
+    """Without its indentation, which depends on the order in which the fixes came."""
+    return hunk.path, hunk.function, textwrap.dedent("\n".join(_bare(hunk.added)))
 
 
 def still_there(entry: Entry, folder: Folder) -> Entry:
