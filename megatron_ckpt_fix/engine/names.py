@@ -31,14 +31,20 @@ def bound_in(nodes: Iterable[ast.AST], before_line: int | None = None) -> Iterat
             yield from bound_in(ast.iter_child_nodes(node), before_line)
 
 
+@functools.lru_cache(maxsize=8)
 def locals_at(function: Function, line: int) -> tuple[set[str], set[str]]:
     """The locals that are bound above that line, and all the locals that code there can see."""
     parameters = set(bound_in([function.args]))
-    everywhere = parameters.union(bound_in(function.body))
+    everywhere = _all_locals(function)
     if inner := _function_around(function.body, line):
         above, own = locals_at(inner, line)
         return above | (everywhere - own), own | everywhere  # It runs after its surroundings.
     return parameters.union(bound_in(function.body, line)), everywhere
+
+
+@functools.lru_cache(maxsize=8)
+def _all_locals(function: Function) -> set[str]:
+    return set(bound_in([function.args, *function.body]))
 
 
 @functools.lru_cache(maxsize=8)

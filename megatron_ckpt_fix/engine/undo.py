@@ -132,7 +132,7 @@ def _digest(text: str) -> str:
 
 def _find(hunk: Hunk, folder: Folder) -> list[range]:
     source = folder.source_at(hunk.path)
-    if source is None or source.syntax_error():
+    if source is None:
         return []
     scope = source.span(hunk.function) if hunk.function else range(len(source.lines))
     wanted, lines = _bare(hunk.added), _bare(source.text)
