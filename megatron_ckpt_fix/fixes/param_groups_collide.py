@@ -1,4 +1,4 @@
-from ..engine.fix import After, Before, Edit, Fix, Marker, Passage, Place
+from ..engine.fix import After, Before, Edit, Fix, Passage, Place
 from ._places import GROUPS_PAIRED_IN_ORDER, OPTIMIZER, distributed_optimizer
 
 _USES = ("param_groups.saved_counterparts",)
@@ -8,9 +8,11 @@ _REORDER = Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups"
 FIX = Fix(
     name="param-groups-collide",
     symptom="Silent. Two parameter groups, such as those of `decoupled_lr`, both resume with the "
-    "settings of the later one.",
+    "settings of the later one. On 0.13.1 a later pipeline stage may also swap its groups' weight "
+    "decays.",
     cause="Saved groups are matched to live ones by a few keys, and groups that differ only in "
-    "other settings overwrite each other.",
+    "other settings overwrite each other. The distributed optimizer of 0.13.1 pairs them by "
+    "position instead, with the groups of the first stage.",
     upstream="0.19.2 adds the learning-rate and weight-decay overrides to those keys. Other "
     "settings still collide in 0.21.0.",
     edits=(
@@ -29,7 +31,15 @@ FIX = Fix(
                 uses=_USES,
                 passages=(Passage(_LOAD, ("param_groups_map[needed_groups] = param_group",)),),
             ),
-            unless=Marker(_LOAD, GROUPS_PAIRED_IN_ORDER),
+            Before(
+                _LOAD,
+                anchor=GROUPS_PAIRED_IN_ORDER,
+                code="""
+                    # The saved groups may be another pipeline stage's, in another order.
+                    state_dict = with_groups_like(inner_state_dict["param_groups"], state_dict)
+                """,
+                uses=("param_groups.with_groups_like",),
+            ),
         ),
         Edit.of(
             Before(

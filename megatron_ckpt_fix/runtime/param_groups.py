@@ -27,6 +27,15 @@ def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group
     return pairs
 
 
+def with_groups_like(live: list[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
+    """`state_dict` with the saved group of each live one, in their order, if each has one."""
+    pairs = saved_counterparts(live, state_dict["optimizer"]["param_groups"])
+    if len(pairs) < len(live):
+        return state_dict
+    groups = [pairs[index] for index in range(len(live))]
+    return {**state_dict, "optimizer": {**state_dict["optimizer"], "param_groups": groups}}
+
+
 def keep_configured_rates(wrapper: Any) -> None:
     """Have later loads keep this job's learning-rate bounds."""
     wrapper.keeps_configured_rates = True

@@ -95,6 +95,7 @@ def _optimizer_config(scenario: Scenario, rate: float) -> Any:
         loss_scale_window=1,  # So that within the run the scale grows, and then overflows.
         use_distributed_optimizer=scenario.distributed,
         use_precision_aware_optimizer=scenario.precision_aware,
+        fp8_recipe="delayed",  # Megatron-LM's default. Without it 0.13.1 keeps no master weights.
         store_param_remainders=scenario.remainders,
         optimizer_cpu_offload=scenario.offload is not None,
         optimizer_offload_fraction=scenario.offload or 0.0,
