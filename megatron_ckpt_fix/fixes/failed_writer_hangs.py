@@ -9,6 +9,8 @@ _PROCESSES, _THREADS = (
 )
 _FINALISER = Place(TORCH_STRATEGY, "TorchDistSaveShardedStrategy._get_save_and_finalize_callbacks")
 _FINALISE = "save_state_dict_async_finalize(*save_state_dict_ret)"
+_GATHERER = Place(f"{_STRATEGIES}.state_dict_saver", "save_state_dict_async_finalize")
+_RETRIEVE = "write_results = storage_writer.retrieve_write_results()"
 _ON_RANK_0 = "if torch.distributed.get_rank() == 0:\n    "
 _SAVE_CONFIG = """save_config(
         CheckpointingConfig(sharded_strategy.backend, sharded_strategy.version),
@@ -70,5 +72,19 @@ FIX = Fix(
             unless=Marker(SAVE, "def integrity_finalize_fn(): ...", absent=True),
         ),
         Edit.of(_together(_ON_RANK_0 + _SAVE_CONFIG)),
+        Edit(
+            (
+                Replace(
+                    _GATHERER,
+                    anchor=_RETRIEVE,
+                    code=f"with failing_together(dist_wrapper.group):\n    {_RETRIEVE}",
+                    uses=("ranks.failing_together",),
+                ),
+            ),
+            unless=(
+                Marker(_GATHERER, "if failures_occurred: raise CheckpointException(..., ...)"),
+                Marker.lacks(_GATHERER),
+            ),
+        ),
     ),
 )
