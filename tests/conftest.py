@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
-from support import command
+from support import at_least, command
 
 from tools.releases import TRANSFORMER_ENGINE, unpack, unpack_resiliency
 
@@ -18,6 +18,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def release():
     return importlib.metadata.version("megatron-core")
+
+
+@pytest.fixture
+def reshardable_formats(release):
+    if not at_least(release, "0.15.3"):
+        pytest.skip("this release has neither dp_reshardable nor fully_reshardable")
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,8 @@ def groups_through_save_common():
     with tempfile.TemporaryDirectory() as folder:
         save = getattr(common, "save_common", None)
         (save or common.TorchCommonSaveStrategy("torch", 1).save_common)(state, folder)
-        return describe(torch.load(Path(folder, "common.pt"), weights_only=True), state)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return describe(torch.load(Path(folder, "common.pt"), weights_only=True), state)
 
 
 def save_naming(names, file):
@@ -159,9 +160,10 @@ def test_nor_when_the_caller_saves_the_common_state_itself(seen):
     assert fixed == WITHOUT_GROUPS
 
 
-def test_optimizer_classes_on_disk_load_before_any_optimizer_exists(seen):
+def test_optimizer_classes_on_disk_load_before_any_optimizer_exists(seen, release):
     stock, fixed = seen["old_common_state"]
-    assert "Weights only load failed" in stock
+    # Before 0.14.0 stock imports whatever the file names.
+    assert ("Weights only load failed" if at_least(release, "0.14.0") else "apex") in stock
     assert fixed == {"names": CLASS_NAMES, "real": True, "allowlist_unchanged": True}
 
 

@@ -284,6 +284,7 @@ def seen(tmp_path_factory, resiliency):
         return in_job(__name__, *functions, ranks=2, path=resiliency)
 
 
+@pytest.mark.usefixtures("reshardable_formats")
 def test_a_filler_past_the_end_is_saved_and_loaded(seen):
     assert seen["an_overlong_filler"] == ([0, 1, 2, 3, 4, 5],) * 2
 

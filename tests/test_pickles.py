@@ -161,12 +161,13 @@ def what_real_jobs_store():
 
     kinds = [k for m in (enums, more_enums, rerun_state_machine) for k in vars(m).values()]
     members = [next(iter(k)) for k in kinds if isinstance(k, enum.EnumMeta) and len(k)]
+    caller = rerun_state_machine.Caller
     values = {
         "args": argparse.Namespace(
             enums=members, dtype=torch.bfloat16, path=Path("/"), signal=signal.SIGTERM, ranks={1}
         ),
         "random": [random.getstate(), numpy.random.get_state(), numpy.float32(1), b"\xff"],
-        "caller": rerun_state_machine.Call(rerun_state_machine.Caller("a", 0), 1),
+        "caller": rerun_state_machine.Call(caller._make(caller._fields), 1),
     }
     extra = as_object("all", values) | as_object("a._extra_state", as_tensor([torch.ones(2)]))
     loaded = {}
@@ -213,7 +214,7 @@ def test_stock_runs_the_marker(seen, release):
     assert ran >= {"object", "extra state"}
     assert ("index" in ran, "common" in ran) == (
         not at_least(release, "0.21.0"),
-        at_least(release, "0.19.2"),
+        at_least(release, "0.19.2") or not at_least(release, "0.14.0"),
     )
 
 

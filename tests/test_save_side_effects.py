@@ -369,9 +369,11 @@ def test_it_goes_as_on_stock(seen, case, expected):
     assert seen[case] == (expected, expected)
 
 
-def test_a_read_only_shard_raises_stocks_type_and_nothing_changes(seen):
-    (stock, _), (fixed, (outcome, left, message)) = seen["a_shard_is_read_only"]
-    assert stock == fixed == [True, True]
+def test_a_read_only_shard_raises_stocks_type_and_nothing_changes(seen, release):
+    stock, (fixed, (outcome, left, message)) = seen["a_shard_is_read_only"]
+    assert fixed == [True, True]
+    # Before 0.14.0 only the rank that cannot write raises, and the others wait for it.
+    assert stock[0] == fixed if at_least(release, "0.14.0") else isinstance(stock, str)
     assert (outcome, left) == ("old", [])
     assert SHARD in message and "MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place" in message
 
@@ -397,7 +399,8 @@ def test_a_failed_save_leaves_nothing_behind(seen):
 def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):
     stock, fixed = seen["host_tensors_change"]
     has_fault = not at_least(release, "0.20.1")
-    assert stock[0] == (["inference", "shared", "turned", "whole"] if has_fault else [])
+    turned = ["turned"] * at_least(release, "0.16.1")  # Earlier releases make it contiguous.
+    assert stock[0] == (["inference", "shared", *turned, "whole"] if has_fault else [])
     assert fixed[0] == []
 
 

@@ -88,6 +88,8 @@ def state_moved_by_a_load():
 def masters_follow_weights_loaded_after_a_template():
     job = new_job(precision_aware=True, remainders=False)
     metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    if not hasattr(job.optimizer.chained_optimizers[0], "sharded_param_state_dp_reshardable"):
+        metadata["distrib_optim_sharding_type"] = "dp_zero_gather_scatter"
     job.optimizer.sharded_state_dict({}, is_loading=True, metadata=metadata)
     for param in job.gpt.parameters():
         param.data.fill_(0.25)
@@ -230,6 +232,7 @@ def test_a_device_adamw_keeps_its_state_on_the_device(seen, release):
     assert seen["where_device_state_is_sent"] == (stock, "cuda")
 
 
+@pytest.mark.usefixtures("reshardable_formats")
 def test_padding_is_saved_as_zeros(seen):
     assert seen["saved_padding"] == (["nan"], ["0.0"])
 
@@ -254,8 +257,9 @@ def test_fused_masters_follow_a_weights_only_load(seen):
     assert seen["masters_follow_weights_loaded_after_a_template"][1] is True
 
 
-def test_groups_that_differ_in_any_setting_stay_apart(seen):
-    assert seen["settings_of_colliding_groups"] == (False, True)
+def test_groups_that_differ_in_any_setting_stay_apart(seen, release):
+    stock_pairs_by_position = not at_least(release, "0.14.0")
+    assert seen["settings_of_colliding_groups"] == (stock_pairs_by_position, True)
 
 
 def test_an_ignored_learning_rate_gets_a_warning(seen):

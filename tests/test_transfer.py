@@ -45,6 +45,7 @@ def test_another_layout(layout, seen):
     assert (seen[f"save {layout}"], seen[layout]) == ("saved", [])
 
 
+@pytest.mark.usefixtures("reshardable_formats")
 def test_state_that_stock_saved_shifted_is_refused(seen, release):
     if at_least(release, "0.20.1"):
         assert seen["damaged"] == []

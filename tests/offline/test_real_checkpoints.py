@@ -56,11 +56,15 @@ def test_no_finding_in_what_we_saved(kept):
 
 def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
     expected = {"overlap-dp2": ["stale-weights"]}
-    if not at_least(release, "0.20.1"):
+    if at_least(release, "0.15.3") and not at_least(release, "0.20.1"):
         expected["buckets-fully"] = ["shifted-optimizer-state"]
+    if not at_least(release, "0.20.1"):
         expected["cached-plan"] = ["optimizer-state-missing"]
     if not at_least(release, "0.19.2"):
         offloaded = (name for name in SCENARIOS if "offload" in name and "fully" in name)
+        expected |= {name: ["optimizer-classes"] for name in offloaded}
+    if not at_least(release, "0.15.3"):  # These then use the format that stands in for `fully`.
+        offloaded = "native-offload", "offload", "offload-half-tp2", "offload-zero"
         expected |= {name: ["optimizer-classes"] for name in offloaded}
     found = {
         folder.name.removeprefix("checkpoint-").split(".")[0]: list(kinds)
@@ -80,7 +84,9 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
         ("sgd", "SGD", None, [], "any", 1),
     ],
 )
-def test_inspect(saved, scenario, kind, format, steps, resumes_on, ranks):
+def test_inspect(saved, release, scenario, kind, format, steps, resumes_on, ranks):
+    if format and not at_least(release, "0.15.3"):
+        format, resumes_on = "fully_sharded_model_space", "any"
     found = report("inspect", saved(scenario))
     rates = [pytest.approx(0.01 * (1 + math.cos(math.pi * 2 / 14)) / 2)]
     expected = {"kinds": [kind], "format": format, "steps": steps, "learning_rates": rates}
@@ -97,16 +103,19 @@ def test_inspect_names_the_classes(saved):
     assert "torch.optim.adamw.AdamW" not in report("inspect", saved("offload-fully"))["classes"]
 
 
-def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved):
+def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved, release):
     found = report("diff", saved("control", "stock"), saved("control"))
     assert (found["status"], found["differences"]) == (0, [])
-    assert found["padding"] > 0
+    assert (found["padding"] > 0) == at_least(release, "0.15.3")
 
 
-def test_the_reader_sees_what_megatron_loads(jobs, tmp_path):
+def test_the_reader_sees_what_megatron_loads(jobs, release, tmp_path):
     folder, _ = jobs
     loaded = torch.load(folder / "tp2.pt")
     found = report("diff", folder / "tp2", write(tmp_path / "whole", loaded, common()))
+    if not at_least(release, "0.15.3"):  # Megatron stores its flattened moments in another shape.
+        loaded = {key: value for key, value in loaded.items() if not key.startswith("optimizer.")}
+        assert found["not_compared"]
     assert found["elements"] == sum(tensor.numel() for tensor in loaded.values())
     assert not loaded.keys() & {each["key"] for each in found["differences"]}
 
@@ -129,6 +138,7 @@ def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
     ("other", "words"),
     [("offload-half-tp2", "laid out differently"), ("offload-fully", "and fully_reshardable in B")],
 )
+@pytest.mark.usefixtures("reshardable_formats")
 def test_layouts_that_cannot_be_compared(saved, other, words):
     found = report("diff", saved("offload"), saved(other), "--ignore", "random")
     (reason,) = found["not_compared"]
@@ -141,7 +151,8 @@ def test_stock_resumes_the_repaired_copies(jobs, release):
     assert verdicts["overlap-dp2"] == ["drift", "exact"]
     before, after = verdicts["offload-fully"]
     assert after == "exact"  # As from a checkpoint that never named a class.
-    assert before == "exact" if at_least(release, "0.19.2") else "Weights only load" in before
+    is_restricted = at_least(release, "0.14.0") and not at_least(release, "0.19.2")
+    assert "Weights only load" in before if is_restricted else before == "exact"
 
 
 def test_rebuilt_weights_are_those_of_a_healthy_save(jobs, tmp_path):
@@ -161,6 +172,7 @@ def test_upstreams_manifest_is_checked(jobs, release, tmp_path):
     assert list(findings(copy)) == ["manifest-mismatch"] * at_least(release, "0.17.1")
 
 
+@pytest.mark.usefixtures("reshardable_formats")
 def test_shifted_state_is_not_taken_for_stale_weights(saved, release, tmp_path):
     source = saved("buckets-fully", "stock")
     found = report("repair", source, tmp_path / "out")
