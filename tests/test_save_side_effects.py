@@ -399,7 +399,7 @@ def test_a_failed_save_leaves_nothing_behind(seen):
 def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):
     stock, fixed = seen["host_tensors_change"]
     has_fault = not at_least(release, "0.20.1")
-    turned = ["turned"] * at_least(release, "0.16.1")  # Earlier releases make it contiguous.
+    turned = ["turned"] * at_least(release, "0.15.3")  # Earlier releases copy it.
     assert stock[0] == (["inference", "shared", *turned, "whole"] if has_fault else [])
     assert fixed[0] == []
 

@@ -53,6 +53,14 @@ def test_state_that_stock_saved_shifted_is_refused(seen, release):
         assert "CheckpointFixError" in seen["damaged"] and "ends in zeros" in seen["damaged"]
 
 
+def test_flattened_state_on_another_tensor_parallel_size(tmp_path, release):
+    if at_least(release, "0.16.1"):
+        pytest.skip("this release has no flattened tensors")
+    flat = {"format": "fully_sharded_model_space"}
+    jobs = {"save": ("save", "flat", flat | {"tp": 2}, ""), "load": ("load", "flat", flat, "")}
+    assert transfer(tmp_path, jobs) == {"save": "saved", "load": []}
+
+
 def test_a_checkpoint_that_stock_saved_without_its_step_is_refused(seen, release):
     if at_least(release, "0.21.0"):
         assert seen["stepless"] == []

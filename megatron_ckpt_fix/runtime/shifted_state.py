@@ -45,10 +45,11 @@ def _lost_its_end(master: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _pairs(template: Any, loaded: Any) -> Iterator[tuple[Any, torch.Tensor]]:
-    if isinstance(template, dict):
+    # To reshard a flattened tensor, Megatron splits its entry in the template alone.
+    if isinstance(template, dict) and isinstance(loaded, dict):
         for key in template.keys() & loaded.keys():
             yield from _pairs(template[key], loaded[key])
-    elif isinstance(template, list):
+    elif isinstance(template, list) and isinstance(loaded, list):
         for part, result in zip(template, loaded, strict=False):  # A lenient load skips some.
             yield from _pairs(part, result)
     elif isinstance(loaded, torch.Tensor) and hasattr(template, "local_shape"):

@@ -14,11 +14,11 @@ from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 from megatron_ckpt_fix.selftest.scenarios import FULLY, Scenario
 
 
-def dump(job, folder):
-    """In the one format whose tensors do not depend on the layout."""
+def dump(job, folder, format=FULLY):
+    """In a format whose tensors do not depend on the layout."""
     from megatron_ckpt_fix.selftest import saving
 
-    job.scenario = dataclasses.replace(job.scenario, format=FULLY)
+    job.scenario = dataclasses.replace(job.scenario, format=format)
     saving.save(job, folder)
 
 
@@ -34,12 +34,16 @@ def save(scenario, folder):
 
 
 def load(scenario, folder, into):
+    from megatron.core.dist_checkpointing import load_common_state_dict
+
     from megatron_ckpt_fix.selftest import saving
     from megatron_ckpt_fix.selftest.job import Job
 
     job = Job(scenario, seed=2)
     saving.load(job, folder / "saved", random=False)
-    dump(job, folder / into)
+    # An earlier release may have dumped in an older format.
+    metadata = load_common_state_dict(str(folder / "expected"))["content_metadata"]
+    dump(job, folder / into, metadata["distrib_optim_sharding_type"])
 
 
 def differences(first, second):
