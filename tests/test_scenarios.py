@@ -63,7 +63,7 @@ SHOWN_ELSEWHERE = {
     "leftover-common-pt-wins": "test_saved_folder.py",
     "legacy-files-read-unchecked": "test_saved_folder.py",
     "plan-cache-read-unchecked": "test_pickles.py",
-    "async-save-shares-host-tensors": "test_save_side_effects.py",
+    "async-save-shares-host-tensors": "test_async_snapshot.py",
     "guard": "test_guard.py",
 }
 SAVED_BY_STOCK = [
