@@ -12,6 +12,8 @@ ARG MEGATRON_REPOSITORY=https://github.com/NVIDIA/Megatron-LM.git
 ARG MEGATRON_COMMIT=55ac7082517c3878ae653c07c09c534b8aed49f6
 # A folder of patches/. By default, the one that docker/series-by-commit names, if any.
 ARG PATCH_SERIES=
+# Which of exact, storage and guard to apply, separated by commas.
+ARG TIERS=exact,storage,guard
 
 LABEL org.opencontainers.image.title="megatron-ckpt-fix" \
       org.opencontainers.image.description="Megatron-LM, patched to resume checkpoints bit for bit" \

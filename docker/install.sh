@@ -14,6 +14,7 @@ fail() {
 apply_series() {
     local patch
     while read -r patch; do
+        [[ $patch == ["$digits"]* ]] || continue
         git -C "$megatron" -c user.name=megatron-ckpt-fix \
             -c user.email=patches@megatron-ckpt-fix.invalid am --keep-cr "$1/$patch"
     done <"$1/series"
@@ -27,6 +28,15 @@ torch_version() {
     fail "MEGATRON_COMMIT must be a full hash of 40 digits, not '$MEGATRON_COMMIT'"
 series=${PATCH_SERIES:-$(awk -v c="$MEGATRON_COMMIT" '$1 == c {print $2}' "$project/docker/series-by-commit")}
 [[ -z $series || -f $project/patches/$series/series ]] || fail "there is no patches/$series/series"
+tiers=$(tr -d '[:space:]' <<<"${TIERS-all}" | tr '[:upper:]' '[:lower:]')
+# Each tier's patches have a first digit of their own.
+case $tiers in
+exact) digits=1 ;;
+exact,storage) digits=12 ;;
+exact,storage,guard | all) digits=123 ;;
+exact,guard) digits=13 ;;
+*) fail "TIERS must be exact, exact,storage, exact,guard or exact,storage,guard, not '$TIERS'" ;;
+esac
 torch=$(torch_version) || fail "the base image must bring torch"
 
 # NGC's pins also bind pip's isolated builds, whose tools they may rule out. An empty value would
@@ -43,9 +53,9 @@ git -C "$megatron" checkout --quiet -b patched "$MEGATRON_COMMIT"
 
 [[ -z $series ]] || apply_series "$project/patches/$series"
 # Everything, for a commit with no series. Otherwise what a wheel lacks, such as megatron/training.
-megatron-ckpt-fix patch "$megatron" --output "$generated"
+megatron-ckpt-fix patch "$megatron" --only "$tiers" --output "$generated"
 apply_series "$generated"
-megatron-ckpt-fix patch "$megatron" --check
+megatron-ckpt-fix patch "$megatron" --only "$tiers" --check
 
 python3 -m pip install --no-cache-dir --no-deps --editable "$megatron"
 [[ $(torch_version) == "$torch" ]] || fail "the install replaced the image's torch $torch"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from . import _patched_trees
 from .engine.fix import Before, Edit, Fix, Outcome, Place, State
 from .engine.import_hook import PostImportHook
-from .fixes import FIXES
+from .fixes import FIXES, NAMES_BY_TIER
 from .fixes._too_old import TOO_OLD
 from .runtime import settings
 
@@ -75,10 +75,9 @@ def started_as_command() -> bool:
 
 
 def _wanted() -> set[str]:
-    names = [fix.name for fix in FIXES]
     settings.strict()  # A mistyped value fails now, not at the first warning.
     settings.allowed()
-    return set(names) - settings.disabled(names)
+    return {fix.name for fix in FIXES} - settings.disabled(NAMES_BY_TIER)
 
 
 class _Switch(PostImportHook):
@@ -129,7 +128,7 @@ class _Switch(PostImportHook):
             Tracing(os.path.abspath(os.path.expanduser(os.environ[settings.TRACE].strip())))
 
     def _warn(self, name: str, outcome: Outcome, may_raise: bool) -> None:
-        from .runtime import report  # Here, since `logging` is slow to import.
+        from .runtime import log  # Here, since `logging` is slow to import.
 
         topic = f"fix {name} is {outcome.state.value}"
         message = (
@@ -143,12 +142,12 @@ class _Switch(PostImportHook):
                 f"{settings.DISABLE}=all"
             )
         if may_raise:
-            report.raise_if_strict(message)
+            log.raise_if_strict(message)
         with self._lock:
             is_new = topic not in self._warned
             self._warned.add(topic)
         if is_new:
-            report.log_warning(message)
+            log.log_warning(message)
 
     def _find_helper(self, module: str, name: str) -> object:
         if module == _WATCH.name:

@@ -9,20 +9,39 @@ from .runtime.errors import CheckpointFixError
 # Each of the others may run on an unpatched megatron.core, so it has a copy too.
 HOMES = ("megatron.core", "megatron.bridge", "nvidia_resiliency_ext.checkpointing")
 _ERRORS = [f"{home}.{VENDORED}.errors" for home in HOMES]
-_REGISTRY = f"megatron.core.{VENDORED}.participants"
-WATCHED = (*_ERRORS, _REGISTRY)
+_REGISTRIES = [f"megatron.core.{VENDORED}.{at}" for at in ("guard.participants", "participants")]
+WATCHED = (*_ERRORS, *_REGISTRIES)
+
+# Earlier releases put all helpers into one folder. `patch` removes these from a tree.
+_FLAT = """
+    allowlist archive buckets checked_load durable fingerprints formats fresh_state guard
+    guard_record guard_resume guard_share guard_verdict host_copies imported in_place index journal
+    layout leftovers live_state loop_progress mixed_dtypes native_adam neighbours null_step offload
+    old_format optimizer_classes overwrites param_gather param_groups participants patched_reader
+    permissions pickle_scan placeholders placement plain_layout plan_cache process_groups
+    quantizer_factories random_streams rank_streams ranks read_ahead reading rebuilding report
+    restoring sealing shifted_state sidecar single_files staged_save stand_ins stored tensor_bytes
+    tensor_reader tied_copies trackers trust unfinished unknown_names unpickling write_errors
+    writers
+"""
+RETIRED_HELPERS = frozenset(_FLAT.split())
 
 
 def share_state() -> None:
     """The tree's code calls our helpers from now on, but its own may have run, or be named."""
     for errors in filter(None, map(sys.modules.get, _ERRORS)):
         _share_errors(errors)
-    if hasattr(theirs := sys.modules.get(_REGISTRY), "_seen"):
-        from .runtime import participants
+    for registry in filter(None, map(sys.modules.get, _REGISTRIES)):
+        _share_participants(registry)
 
-        if vars(theirs)["_seen"] is not participants._seen:
-            participants._seen.update(vars(theirs)["_seen"])
-            vars(theirs)["_seen"] = participants._seen
+
+def _share_participants(registry: ModuleType) -> None:
+    from .runtime.guard import participants
+
+    theirs = vars(registry).get("_seen", participants._seen)
+    if theirs is not participants._seen:
+        participants._seen.update(theirs)
+        vars(registry)["_seen"] = participants._seen
 
 
 def _share_errors(errors: ModuleType) -> None:

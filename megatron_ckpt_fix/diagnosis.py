@@ -66,7 +66,7 @@ def diagnose() -> Diagnosis:
     problems += dict.fromkeys(
         o.reason if o.reason == TOO_OLD.reason else f"{name} is {o.state.value}: {o.reason}"
         for name, o in outcomes.items()
-        if o.reason
+        if o.reason and o.state is not State.DISABLED
     )
     versions = {"python": platform.python_version()} | {n: _version(n) for n in _DISTRIBUTIONS}
     if core := sys.modules.get("megatron.core"):  # A checkout has no metadata, or another's.
@@ -89,7 +89,7 @@ def _unfixed_faults(versions: dict[str, str | None], tree: installed.InstalledTr
 
 def _from_source(fix: Fix, found: Plan, tree: installed.InstalledTree) -> Outcome:
     """The state that a job will see. The training loops do not import without a GPU's packages."""
-    if not any(tree.has_package(edit.changes[0].place.package) for edit in fix.edits):
+    if not any(map(tree.has_package, fix.packages)):
         return Outcome(State.NOT_INSTALLED)
     return Outcome(State.APPLIED if found.state is State.PENDING else found.state, found.reason)
 

@@ -6,20 +6,37 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ._patched_trees import HOMES
+from ._patched_trees import HOMES, RETIRED_HELPERS
+from ._version import VERSION
 from .engine import transaction, undo
 from .engine.fix import VENDORED, State
 from .engine.folder import Folder, TreeError, encode
 from .engine.plan import plan
 from .engine.series import format_series
-from .engine.stages import Stage, apply_fixes
+from .engine.stages import Stage, apply_fixes, retired_imports_of
 from .engine.vendor import Helpers
-from .fixes import FIXES
+from .fixes import FIXES, TIERS
 from .fixes._too_old import TOO_OLD
 from .runtime.errors import CheckpointFixError
-from .runtime.report import warn
+from .runtime.log import warn
 
-_HELPERS = Helpers(Path(__file__).with_name("runtime"), f"{HOMES[0]}.{VENDORED}", apart=HOMES[1:])
+_NOTICE = f"""\
+# SPDX-License-Identifier: Apache-2.0
+# Part of megatron-ckpt-fix {VERSION}. Do not edit: `megatron-ckpt-fix patch` replaces this file.
+"""
+_HELPERS = Helpers(
+    origin=Path(__file__).with_name("runtime"),
+    package=f"{HOMES[0]}.{VENDORED}",
+    apart=HOMES[1:],
+    notice=_NOTICE,
+    retired=RETIRED_HELPERS,
+)
+# 101 and up for the first tier, 201 and up for the second.
+_PATCH_NUMBERS = {
+    fix.name: 100 * tier + position
+    for tier, fixes in enumerate(TIERS.values(), 1)
+    for position, fix in enumerate(fixes, 1)
+}
 _PACKAGES = ("megatron.core", "megatron.training", *_HELPERS.apart)
 _BASES = (".", "src", "3rdparty/Megatron-LM")  # The last two are in a Megatron-Bridge checkout.
 
@@ -52,7 +69,7 @@ def find_tree(tree: Path) -> Folder:
 
 def check(folder: Folder, names: Collection[str]) -> list[Row]:
     with _opened(folder, finish=False):
-        _, outdated = _without_outdated(folder)
+        outdated = _outdated(_recorded(folder), folder)
         return _rows(_stages(folder, names), "missing", outdated)
 
 
@@ -60,14 +77,14 @@ def write_series(
     folder: Folder, names: Collection[str], output: Path, skip_unrecognised: bool = False
 ) -> list[Row]:
     with _opened(folder, finish=False):
-        if outdated := _without_outdated(folder)[1]:
+        if outdated := _outdated(_recorded(folder), folder):
             raise TreeError(
                 f"an earlier megatron-ckpt-fix wrote {min(outdated)} into this tree. Upgrade it "
                 "first, by running `patch` without --output"
             )
         stages = _stages(folder, {*names, *_sharing_old_helpers(folder)})
         _accept(folder, stages, skip_unrecognised)
-    files = format_series(stages)
+    files = format_series(stages, _PATCH_NUMBERS)
     existing = output / "series"
     if existing.exists() and existing.read_bytes() != encode(files["series"]):
         raise CheckpointFixError(
@@ -82,10 +99,11 @@ def write_series(
 def patch(folder: Folder, names: Collection[str], skip_unrecognised: bool = False) -> list[Row]:
     """Also upgrades whatever an earlier release of ours has put into the tree."""
     with _opened(folder, finish=True):
-        upgraded = _sharing_old_helpers(folder)
-        entries, outdated = _without_outdated(folder)
-        if outdated:  # Their imports may have served other fixes too.
-            upgraded |= {entry.fix for entry in entries if entry.hunks} | outdated
+        upgraded, entries = _sharing_old_helpers(folder), _recorded(folder)
+        outdated = _outdated(entries, folder)
+        if outdated:  # All are written anew, since their lines and imports interleave.
+            upgraded |= {entry.fix for entry in entries if entry.hunks}
+            entries = undo.take_back_edits(entries, folder)
         stages = _stages(folder, {*names, *upgraded})
         _accept(folder, stages, skip_unrecognised)
         if outdated or any(stage.files for stage in stages):
@@ -106,11 +124,15 @@ def reverse(folder: Folder, names: Collection[str]) -> list[Row]:
                 f"{left[0]} is in the tree, but not as this command wrote it. If it came from a "
                 "patch file, undo it with `git revert`, `git apply -R` or `patch -R -p1`"
             )
-        kept = _stages(folder, recorded.keys() - set(names))
+        staying = recorded.keys() - set(names)
+        kept = _stages(folder, staying | _sharing_old_helpers(folder)) if staying else []
         _accept(folder, kept)
         _commit(folder, [undo.Entry.of(stage) for stage in kept], entries)
-    undone = [Row(name, "reversed") for name in recorded if name in names]
-    return undone + [Row(name, State.IN_SOURCE.value) for name in left if name not in recorded]
+    # For a fix from a patch file, the record holds at most the imports that an upgrade has moved.
+    edited = {entry.fix for entry in entries if any(hunk.function for hunk in entry.hunks)}
+    undone = [name for name in recorded if name in names and name in edited]
+    rows = [Row(name, "reversed") for name in undone]
+    return rows + [Row(name, State.IN_SOURCE.value) for name in left if name not in undone]
 
 
 @contextlib.contextmanager
@@ -130,20 +152,31 @@ def _stages(folder: Folder, names: Collection[str]) -> list[Stage]:
     return apply_fixes([fix for fix in FIXES if fix.name in names], folder, _HELPERS, TOO_OLD)
 
 
-def _without_outdated(folder: Folder) -> tuple[list[undo.Entry], set[str]]:
-    """Takes an earlier release's own lines out. Gives the rest of the record, and their fixes."""
-    entries = [undo.still_there(entry, folder) for entry in undo.read_record(folder)]
+def _recorded(folder: Folder) -> list[undo.Entry]:
+    return [undo.still_there(entry, folder) for entry in undo.read_record(folder)]
+
+
+def _outdated(entries: list[undo.Entry], folder: Folder) -> set[str]:
+    """The fixes whose lines an earlier release of ours wrote differently."""
     recorded = {entry.fix for entry in entries}
-    outdated = undo.take_back_outdated(entries, folder, lambda bare: _stages(bare, recorded))
-    rest = [entry._replace(hunks=[]) if entry in outdated else entry for entry in entries]
-    return rest, {entry.fix for entry in outdated}
+
+    def stages_for(bare: Folder) -> list[Stage]:
+        return _stages(bare, recorded | _sharing_old_helpers(bare))
+
+    return undo.outdated_fixes(entries, folder, stages_for) if entries else set()
 
 
 def _sharing_old_helpers(folder: Folder) -> set[str]:
     """The helpers import each other, so those of two releases must never be mixed."""
     if not _HELPERS.are_outdated(folder):
         return set()
-    return {fix.name for fix in FIXES if any(change.uses for change in plan(fix, folder).present)}
+    sources = {module: folder.source(module) for fix in FIXES for module in fix.modules}
+    return {
+        fix.name
+        for fix in FIXES
+        if any(change.uses for change in plan(fix, folder).present)
+        or retired_imports_of(fix, sources, _HELPERS)
+    }
 
 
 def _accept(folder: Folder, stages: list[Stage], skip_unrecognised: bool = False) -> None:
@@ -157,12 +190,11 @@ def _accept(folder: Folder, stages: list[Stage], skip_unrecognised: bool = False
         )
     safe = State.IN_SOURCE, State.FIXED_UPSTREAM
     for stage in (stage for stage in stages if stage not in unknown):
-        for needed in (fix for fix in FIXES if fix.name in stage.fix.needs):
+        for needed in (fix for fix in FIXES if fix.name in stage.fix.relies_on):
             if stage.state is not State.FIXED_UPSTREAM and plan(needed, folder).state not in safe:
-                warn(
-                    f"without {needed.name}, {stage.fix.name} turns a crash into silent drift, or "
-                    "has no effect"
-                )
+                is_idle = needed.name in stage.fix.needs
+                effect = "has no effect" if is_idle else "turns a crash into silent drift"
+                warn(f"without {needed.name}, {stage.fix.name} {effect}")
 
 
 def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry]) -> None:

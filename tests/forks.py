@@ -4,7 +4,7 @@ import ast
 import shutil
 import textwrap
 
-from support import REPOSITORY
+from support import REPOSITORY, file_of
 
 from megatron_ckpt_fix.engine.fix import Edit, Replace
 from megatron_ckpt_fix.engine.plan import plan
@@ -30,9 +30,9 @@ class _Disguise(ast.NodeTransformer):
 
 
 def _disguised(change):
-    helpers = {use.partition(".")[2] for use in change.uses}
+    helpers = set(change.helpers)
     code = _Disguise(helpers | _HANDED_ON).visit(ast.parse(textwrap.dedent(change.code)))
-    uses = tuple(use.replace(".", ".their_") for use in change.uses)
+    uses = tuple(f"{home}.their_{name}" for name, home in change.helpers.items())
     return change._replace(code=ast.unparse(ast.fix_missing_locations(code)), uses=uses)
 
 
@@ -43,13 +43,13 @@ def repair_in_disguise(root, fixes, scratch, insertions_only=False):
     for fix in fixes:
         changes = dict.fromkeys(step.change for step in plan(fix, folder).steps)
         changes = [c for c in changes if not (insertions_only and isinstance(c, Replace))]
-        for home, name in (use.split(".") for change in changes for use in change.uses):
-            with (helpers / f"{home}.py").open("a") as file:
+        for name, home in (each for change in changes for each in change.helpers.items()):
+            with file_of(helpers, home).open("a") as file:
                 file.write(f"their_{name} = {name}\n")
         edits = tuple(Edit.of(_disguised(change)) for change in changes)
         theirs.append(fix._replace(edits=edits, needs=()))
     stages = apply_fixes(theirs, folder, Helpers(helpers, "megatron.core.repairs"))
     assert [stage.reason for stage in stages if stage.reason] == []
     for path, content in folder.changes().items():
-        (root / path).parent.mkdir(exist_ok=True)
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(content)

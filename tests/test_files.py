@@ -18,17 +18,19 @@ from hypothesis import strategies as st
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError, allow_globals
-from megatron_ckpt_fix.runtime import journal, settings
-from megatron_ckpt_fix.runtime.archive import Archive, archives
-from megatron_ckpt_fix.runtime.durable import replacing
-from megatron_ckpt_fix.runtime.layout import is_local
-from megatron_ckpt_fix.runtime.pickle_scan import names_in
-from megatron_ckpt_fix.runtime.single_files import read_torch_file
-from megatron_ckpt_fix.runtime.stored import Stored, check_config
-from megatron_ckpt_fix.runtime.trackers import read_tracker, warn_of_fresh_start
-from megatron_ckpt_fix.runtime.trust import untrusted
-from megatron_ckpt_fix.runtime.unknown_names import warn_of_untrusted_in_file
-from megatron_ckpt_fix.runtime.unpickling import load_archive, load_pickle
+from megatron_ckpt_fix.runtime import settings
+from megatron_ckpt_fix.runtime.disk import journal
+from megatron_ckpt_fix.runtime.disk.checked_files import check_config
+from megatron_ckpt_fix.runtime.disk.durable import replacing
+from megatron_ckpt_fix.runtime.disk.pickle_scan import names_in
+from megatron_ckpt_fix.runtime.disk.torch_zip import Archive, archives
+from megatron_ckpt_fix.runtime.paths import is_local
+from megatron_ckpt_fix.runtime.storage.indexed_folder import IndexedFolder
+from megatron_ckpt_fix.runtime.storage.safe_pickle.trust import untrusted
+from megatron_ckpt_fix.runtime.storage.safe_pickle.unpickling import load_archive, load_pickle
+from megatron_ckpt_fix.runtime.storage.single_files import read_torch_file
+from megatron_ckpt_fix.runtime.storage.trackers import read_tracker, warn_of_fresh_start
+from megatron_ckpt_fix.runtime.storage.unknown_names import warn_of_untrusted_in_file
 
 BASE = torch.arange(12.0)
 STATE = {"whole": BASE, "view": BASE[4:].view(2, 4).t(), "empty": torch.ones(0), "step": 7}
@@ -192,7 +194,7 @@ def test_a_sidecar_of_a_later_version_is_refused(tmp_path):
     folder = shutil.copytree(TESTS / "samples/sidecar-v1", tmp_path / "a")
     (folder / "ckpt_fix.json").write_text('{"version": 2}')
     with pytest.raises(CheckpointFixError, match="upgrade it"):
-        Stored(folder)
+        IndexedFolder(folder)
 
 
 def test_every_flipped_bit_in_the_small_files_is_refused_by_name(tmp_path):
@@ -211,10 +213,10 @@ def test_every_flipped_bit_in_the_small_files_is_refused_by_name(tmp_path):
 def test_the_sidecar_outlives_the_line_end(tmp_path):
     folder = shutil.copytree(TESTS / "samples/sidecar-v1", tmp_path / "a")
     (folder / "metadata.json").write_text((folder / "metadata.json").read_text().strip())
-    assert Stored(folder).verify(budget=10_000)
+    assert IndexedFolder(folder).verify(budget=10_000)
     shutil.copy(TESTS / "samples/interrupted-v1/common.pt", folder)
     with pytest.raises(CheckpointFixError, match=r"common\.pt is damaged or from another save"):
-        Stored(folder).verify(budget=10_000)
+        IndexedFolder(folder).verify(budget=10_000)
 
 
 @pytest.mark.parametrize(
@@ -235,6 +237,6 @@ def test_plain_data_is_no_payload():
 
 
 def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog, monkeypatch):
-    monkeypatch.setattr("megatron_ckpt_fix.runtime.unknown_names._warned", set())
+    monkeypatch.setattr("megatron_ckpt_fix.runtime.storage.unknown_names._warned", set())
     warn_of_untrusted_in_file({"model": {"w": BASE}, "optimizer": fractions.Fraction(1, 2)})
     assert caplog.text.strip().endswith("ALLOW=fractions.Fraction")

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ckpt_fix.runtime import fingerprints
-from megatron_ckpt_fix.runtime.fingerprints import Box, Sums, is_readable
+from megatron_ckpt_fix.runtime.guard import fingerprints
+from megatron_ckpt_fix.runtime.guard.fingerprints import Box, Sums, is_readable
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int16, torch.float64, torch.uint8])
 

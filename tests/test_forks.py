@@ -11,7 +11,7 @@ from megatron_ckpt_fix.engine.fix import Replace
 from megatron_ckpt_fix.engine.plan import plan
 from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.patching import find_tree
-from megatron_ckpt_fix.runtime.buckets import with_empty_shares
+from megatron_ckpt_fix.runtime.exact.buckets import with_empty_shares
 
 BY_NAME = {fix.name: fix for fix in FIXES}
 OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"

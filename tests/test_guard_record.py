@@ -9,9 +9,9 @@ import torch.distributed as dist
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime import guard_record
-from megatron_ckpt_fix.runtime.guard_share import Share
-from megatron_ckpt_fix.runtime.guard_verdict import Intent, Verdict
+from megatron_ckpt_fix.runtime.guard import record_file
+from megatron_ckpt_fix.runtime.guard.snapshot import Snapshot
+from megatron_ckpt_fix.runtime.guard.verdict import Intent, Verdict
 
 SAMPLE = TESTS / "samples" / "guard-v1"
 
@@ -24,7 +24,7 @@ def share_of_a_toy(step=7.0, dtype=torch.float32, **more):
         param.data.copy_(values)
         moments = {"exp_avg": (values / 4).to(dtype), "exp_avg_sq": values**2, **more}
         optimizer.state[param] = {"step": torch.tensor(step), **moments}
-    share = Share([model], {})
+    share = Snapshot([model], {})
     share.add_weights()
     share.add_optimizer_state([optimizer])
     return share.as_plain() | {"intent": Intent(True, True, True, False)._asdict()}
@@ -39,23 +39,23 @@ def one_rank(monkeypatch):
 
 
 def test_version_1_still_verifies(one_rank):
-    saved = guard_record.read(SAMPLE)
+    saved = record_file.read(SAMPLE)
     assert str(Verdict(saved, [share_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
     assert "step is 8, was 7" in str(Verdict(saved, [share_of_a_toy(8.0)]))
 
 
 def test_state_that_is_gone_or_rounded(one_rank):
-    saved = guard_record.merge([share_of_a_toy(largest=torch.ones(9))])
+    saved = record_file.merge([share_of_a_toy(largest=torch.ones(9))])
     assert "state is missing (bias largest, weight largest)" in str(
         Verdict(saved, [share_of_a_toy()])
     )
-    rounded = Verdict(guard_record.read(SAMPLE), [share_of_a_toy(dtype=torch.bfloat16)])
+    rounded = Verdict(record_file.read(SAMPLE), [share_of_a_toy(dtype=torch.bfloat16)])
     assert rounded.problems == ["first moments lost their float32 bits (weight, bias)"]
 
 
 def test_a_rank_whose_random_state_was_not_saved_is_not_claimed(one_rank):
     shares = [share_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
-    verdict = Verdict(guard_record.merge(shares), [shares[0]] * 2)
+    verdict = Verdict(record_file.merge(shares), [shares[0]] * 2)
     assert "RNG of torch on some ranks (not saved)" in str(verdict)
 
 
@@ -71,4 +71,4 @@ def test_a_bad_record_is_refused(change, reason, tmp_path):
     file = shutil.copytree(SAMPLE, tmp_path / "copy") / "ckpt_guard.json"
     file.write_text(json.dumps(change(json.loads(file.read_text()))))
     with pytest.raises(CheckpointFixError, match=reason):
-        guard_record.read(file.parent)
+        record_file.read(file.parent)

@@ -6,8 +6,9 @@ from support import copy_megatron, file_of
 from megatron_ckpt_fix.engine.fix import Before, State
 from megatron_ckpt_fix.engine.plan import plan
 from megatron_ckpt_fix.engine.rewrite import Source, rewrite
-from megatron_ckpt_fix.fixes import FIXES, save_overwrites_in_place
+from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.fixes._places import SAVE
+from megatron_ckpt_fix.fixes.storage import save_overwrites_in_place
 from megatron_ckpt_fix.patching import find_tree
 
 pytestmark = pytest.mark.release

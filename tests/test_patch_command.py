@@ -141,8 +141,8 @@ def test_a_fork_that_spells_out_weights_only(keyword, wrapped, tree, patch):
 
 def test_an_edited_helper_is_never_lost(tree, patch):
     patch(tree)
-    helper = tree / "megatron/core/ckpt_fix/optimizer_classes.py"
-    edit(helper, "import sys", "import sys, os")
+    helper = tree / "megatron/core/ckpt_fix/exact/optimizer_classes.py"
+    edit(helper, "import contextlib", "import contextlib, os")
     before = snapshot(tree)
     assert "has been edited" in patch(tree, "--reverse", "--only", "shared-step-tensor")[1]
     assert patch(tree, "--check")[1]["offload-classes-in-common-state"] == "missing"
@@ -197,7 +197,7 @@ def test_a_reinstall_under_the_record_is_noticed(tree, patch):
     stock, original = snapshot(tree), (tree / OPTIMIZER).read_bytes()
     patch(tree)
     (tree / OPTIMIZER).write_bytes(original)
-    (tree / "megatron/core/ckpt_fix/process_groups.py").unlink()
+    (tree / "megatron/core/ckpt_fix/exact/process_groups.py").unlink()
     assert patch(tree, "--check")[1]["process-group-in-content-metadata"] == "missing"
     assert patch(tree)[0] == patch(tree, "--check")[0] == patch(tree, "--reverse")[0] == 0
     assert snapshot(tree) == stock

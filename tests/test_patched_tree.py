@@ -41,7 +41,7 @@ def patched(series, megatron_root, tmp_path_factory):
 
 def test_one_patch_for_each_fault(series, release):
     names = [fix.name for fix in FIXES if has_fault(fix.name, release)]
-    assert [p.name for p in series] == [f"{n:04}-{name}.patch" for n, name in enumerate(names, 1)]
+    assert [patch.stem[4:] for patch in series] == names and series == sorted(series)
     for patch in series:
         header = patch.read_text().partition("\n---\n")[0]
         assert all(
@@ -83,8 +83,9 @@ def test_live_and_patched_functions_have_the_same_syntax_trees(patched, megatron
 
 
 def test_it_needs_nothing_of_this_package(patched):
-    helpers = [file.stem for file in (patched / "megatron/core/ckpt_fix").glob("[!_]*.py")]
-    imports = "; ".join(f"import megatron.core.ckpt_fix.{helper}" for helper in helpers)
+    files = (patched / "megatron/core/ckpt_fix").rglob("[!_]*.py")
+    helpers = [".".join(file.relative_to(patched).with_suffix("").parts) for file in files]
+    imports = "; ".join(f"import {helper}" for helper in helpers)
     done = python(
         "-c", f"import sys; sys.modules['megatron_ckpt_fix'] = None; {imports}", path=[patched]
     )

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ckpt_fix.runtime.process_groups import without_process_groups
+from megatron_ckpt_fix.runtime.exact.process_groups import without_process_groups
 
 GROUP = torch.distributed.ProcessGroup(0, 1)
 Pair = collections.namedtuple("Pair", "first second")

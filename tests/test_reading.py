@@ -14,13 +14,15 @@ from plain_jobs import on_ranks
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.checkpoint.files import read_manifest
-from megatron_ckpt_fix.runtime import ranks, read_ahead
-from megatron_ckpt_fix.runtime.checked_load import CheckedReader, refusals_shared
+from megatron_ckpt_fix.offline.reader.files import read_manifest
+from megatron_ckpt_fix.runtime import collectives
+from megatron_ckpt_fix.runtime.disk.checked_files import CheckedFile, check_config
 from megatron_ckpt_fix.runtime.errors import Damaged, typed_like
-from megatron_ckpt_fix.runtime.stored import Stored, StoredFile, check_config
-from megatron_ckpt_fix.runtime.trackers import read_tracker, warn_of_fresh_start
-from megatron_ckpt_fix.runtime.unfinished import refuse_unfinished
+from megatron_ckpt_fix.runtime.storage import read_ahead
+from megatron_ckpt_fix.runtime.storage.indexed_folder import IndexedFolder
+from megatron_ckpt_fix.runtime.storage.last_good import refuse_unfinished
+from megatron_ckpt_fix.runtime.storage.load import CheckedReader, refusals_shared
+from megatron_ckpt_fix.runtime.storage.trackers import read_tracker, warn_of_fresh_start
 from tools.synthetic import Piece, Sharded, write
 
 STATE = {f"w{n}": torch.full((5000 if n == 7 else 500,), float(n)) for n in range(40)}
@@ -39,7 +41,7 @@ def as_lists(state):
 
 
 def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path):
-    meeting, held, calls = threading.Barrier(2, timeout=20), StoredFile.held, []
+    meeting, held, calls = threading.Barrier(2, timeout=20), CheckedFile.held, []
 
     def in_pairs(*arguments):
         meeting.wait()
@@ -54,7 +56,7 @@ def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path):
             assert calls.pop() == (item, threading.main_thread(), True) and not calls
 
     threads = threading.active_count()
-    with mock.patch.object(StoredFile, "held", in_pairs), torch.inference_mode():
+    with mock.patch.object(CheckedFile, "held", in_pairs), torch.inference_mode():
         assert load(write(tmp_path / "a", STATE), STATE, Planner()) == as_lists(STATE)
     assert threading.active_count() == threads
 
@@ -62,13 +64,13 @@ def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path):
 @pytest.mark.parametrize("budget", [15_000, 10**9])
 def test_what_is_read_ahead_is_bounded(budget, tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead, "MOST_BYTES", budget)
-    stored, started, held = Stored(write(tmp_path / "a", STATE)), {}, StoredFile.held
+    stored, started, held = IndexedFolder(write(tmp_path / "a", STATE)), {}, CheckedFile.held
 
     def noting(file, start, end, memory):
         started[start] = len(memory)
         return held(file, start, end, memory)
 
-    with mock.patch.object(StoredFile, "held", noting):
+    with mock.patch.object(CheckedFile, "held", noting):
         for _, archive in read_ahead.read_ahead(stored, stored.index.storage_data):
             ahead = [size for start, size in started.copy().items() if start >= archive.start]
             assert sum(ahead) <= budget and len(ahead) <= read_ahead.MOST_ITEMS
@@ -98,7 +100,7 @@ def test_chunks_may_run_past_the_end_or_be_listed_twice(starts, tmp_path):
     pieces = [Piece((at,), torch.arange(4.0) + at) for at in starts]
     folder = write(tmp_path / "a", {"w": Sharded((6,), pieces)})
     if len(set(starts)) == len(starts):
-        assert Stored(folder).verify(10_000)
+        assert IndexedFolder(folder).verify(10_000)
     assert load(folder, {"w": LINE[:6]}) == {"w": LINE[:6].tolist()}
 
 
@@ -150,14 +152,14 @@ def test_an_error_keeps_its_types_and_details_through_a_pickle():
 
 def test_every_rank_takes_the_same_handler():
     def fail():
-        if ranks.rank() == 0:
+        if collectives.rank() == 0:
             raise OSError(errno.EACCES, "not yours")
 
     def work():
-        with pytest.raises(PermissionError) as first, ranks.failing_together():
+        with pytest.raises(PermissionError) as first, collectives.failing_together():
             fail()
         with pytest.raises(PermissionError) as second:
-            ranks.from_first_rank(fail)
+            collectives.broadcast_from_rank_0(fail)
         return [(isinstance(e.value, CheckpointFixError), e.value.errno) for e in (first, second)]
 
     assert on_ranks(2, work) == [[(False, errno.EACCES)] * 2, [(True, errno.EACCES)] * 2]

@@ -199,7 +199,7 @@ def old_files_cannot_be_removed():
 def the_old_journal_is_damaged():
     import toy
 
-    from megatron_ckpt_fix.runtime.journal import _KEY
+    from megatron_ckpt_fix.runtime.disk.journal import _KEY
 
     found = []
     for text in (f'{{"{_KEY}": 1}}', "[" * 200_000):

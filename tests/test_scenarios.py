@@ -11,7 +11,7 @@ from megatron_ckpt_fix.selftest.request import Trial, Variant
 from megatron_ckpt_fix.selftest.runner import count_gpus, run_trials
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from megatron_ckpt_fix.selftest.sweep import pairs, possible_rows, sweep
-from megatron_ckpt_fix.selftest.verdict import Verdict
+from megatron_ckpt_fix.selftest.verdict import Judgement
 
 # With only this fix switched off: the scenario that fails, how, and a word of the reason.
 WITNESSES = {
@@ -137,7 +137,7 @@ def test_the_docs_list_every_silent_fault():
 @pytest.mark.parametrize("scenario", SAVED_BY_STOCK)
 def test_we_resume_what_stock_saved(scenario, verdicts):
     verdict = verdicts[scenario]["saved by stock"]
-    assert verdict == Verdict("exact")
+    assert verdict == Judgement("exact")
     assert [" not verified" in line for line in verdict.guard] == [True]
 
 
@@ -149,12 +149,12 @@ def test_stock_reads_what_we_saved(scenario, verdicts):
 def test_ranks_that_cannot_be_forked(tmp_path):
     trial = Trial(SCENARIOS["native"], {"fixed": Variant("", "")})
     (result,) = run_trials([trial], tmp_path, count_gpus(), may_fork=False)
-    assert result.verdicts["fixed"] == Verdict("exact")
+    assert result.verdicts["fixed"] == Judgement("exact")
 
 
 @pytest.mark.parametrize("row", [row.name for row in SWEEP_SAMPLE])
 def test_a_sample_of_the_sweep(row, verdicts):
-    assert verdicts[row]["fixed"] == Verdict("exact")
+    assert verdicts[row]["fixed"] == Judgement("exact")
 
 
 def test_the_sweep_is_seeded_and_covers_every_possible_pair():

@@ -10,13 +10,17 @@ import pytest
 import torch
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime.archive import Archive
-from megatron_ckpt_fix.runtime.single_files import (
+from megatron_ckpt_fix.runtime.disk.torch_zip import Archive
+from megatron_ckpt_fix.runtime.storage.safe_pickle.unpickling import (
+    load_archive,
+    load_pickle,
+    names_in_extra_state,
+)
+from megatron_ckpt_fix.runtime.storage.single_files import (
     read_plan_cache,
     read_torch_file,
     read_train_state_file,
 )
-from megatron_ckpt_fix.runtime.unpickling import load_archive, load_pickle, names_in_extra_state
 
 BASE = torch.arange(12.0)
 STATE = {"whole": BASE, "view": BASE[4:].view(2, 4).t(), "empty": torch.ones(0), "step": 7}

@@ -52,7 +52,7 @@ def a_path_that_is_not_mapped():
 
 
 def what_is_local():
-    from megatron_ckpt_fix.runtime.layout import is_local
+    from megatron_ckpt_fix.runtime.paths import is_local
 
     link = new_folder() / "link"
     on_rank_0(lambda: link.symlink_to(place("mapped")))
@@ -103,7 +103,7 @@ def test_the_client_is_asked_once_and_only_if_megatron_uses_it(seen):
 
 def test_asking_imports_nothing(client):
     code = (
-        "import sys; from megatron_ckpt_fix.runtime.layout import is_local; "
+        "import sys; from megatron_ckpt_fix.runtime.paths import is_local; "
         "print(is_local('/run'), {'megatron.core', 'multistorageclient'} & set(sys.modules))"
     )
     assert python("-c", code, path=[client]).stdout == "True set()\n"

@@ -135,7 +135,7 @@ def save_with_a_share_between_parameters():
 
 
 def version_1_of_the_rank_streams():
-    from megatron_ckpt_fix.runtime.rank_streams import own_rank_streams
+    from megatron_ckpt_fix.runtime.exact.rank_streams import own_rank_streams
 
     record = {
         "version": 1,

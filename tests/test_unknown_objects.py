@@ -21,10 +21,16 @@ import pytest
 import torch
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime import settings, trust, unknown_names
-from megatron_ckpt_fix.runtime.archive import Archive
-from megatron_ckpt_fix.runtime.trust import untrusted
-from megatron_ckpt_fix.runtime.unpickling import load_archive, load_pickle, names_in_extra_state
+from megatron_ckpt_fix.runtime import settings
+from megatron_ckpt_fix.runtime.disk.torch_zip import Archive
+from megatron_ckpt_fix.runtime.storage import unknown_names
+from megatron_ckpt_fix.runtime.storage.safe_pickle import trust
+from megatron_ckpt_fix.runtime.storage.safe_pickle.trust import untrusted
+from megatron_ckpt_fix.runtime.storage.safe_pickle.unpickling import (
+    load_archive,
+    load_pickle,
+    names_in_extra_state,
+)
 
 RAN = []
 

@@ -75,7 +75,7 @@ def test_the_lines_of_a_skipped_fix_get_this_releases_helpers(copy):
     root = copy("fork")
     assert patch(root, "--only", "padding-only-shard")[0] == 0
     (root / RECORD).unlink()
-    helper = root / "megatron/core/ckpt_fix/buckets.py"
+    helper = root / "megatron/core/ckpt_fix/exact/buckets.py"
     ours = helper.read_text()
     helper.write_text(ours + "OF_ANOTHER_RELEASE = True\n")
     edit(root / OPTIMIZER, "'empty bucket encountered'", "'reworded'")
@@ -91,12 +91,12 @@ def test_every_edit_of_version_1_is_still_known_and_has_its_helpers():
         SAMPLE.with_name("edits.json").read_text()
     ):
         known = [
-            (ast.dump(ast.Module(parse(change.code), [])), change.uses)
+            (ast.dump(ast.Module(parse(change.code), [])), list(change.helpers))
             for each in by_name[name].edits
             for change in (*each.changes, *each.former)
             if change.place == (module, function)
         ]
-        assert (ast.dump(ast.parse(code)), tuple(uses)) in known, name
+        assert (ast.dump(ast.parse(code)), [use.partition(".")[2] for use in uses]) in known, name
 
 
 @pytest.mark.parametrize("as_series", [False, True])

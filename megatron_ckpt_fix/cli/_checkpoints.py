@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from ..checkpoint.findings import Finding
-from ..checkpoint.team import Team
+from ..offline.check.findings import Finding
+from ..offline.workers import Team
 from ..runtime.errors import CheckpointFixError
 from ._output import print_line
 

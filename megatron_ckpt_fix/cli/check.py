@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..checkpoint.findings import Report
-from ..checkpoint.team import Team
+from ..offline.check.findings import Report
+from ..offline.workers import Team
 from ._checkpoints import add_checkpoint, in_units, print_findings, print_notes, with_team
 from ._output import add_json_flag, print_json, print_line
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     def work(team: Team) -> Report:
-        from ..checkpoint.check import check  # Here, since it imports numpy.
+        from ..offline.check.run import check  # Here, since it imports numpy.
 
         return check(options.checkpoint, team, options.quick)
 

@@ -4,13 +4,13 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoint.team import Team
+from ..offline.workers import Team
 from ._checkpoints import add_checkpoint, print_notes, with_team
 from ._output import add_json_flag, print_columns, print_json, print_line
 
 if TYPE_CHECKING:
-    from ..checkpoint.diff import Diff
-    from ..checkpoint.diff_objects import Difference
+    from ..offline.diff.objects import Difference
+    from ..offline.diff.run import Diff
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def run(options: argparse.Namespace) -> int:
     is_exact = options.atol is None and options.rtol is None
 
     def work(team: Team) -> "Diff":
-        from ..checkpoint.comparison import Tolerance  # Here, since these import numpy.
-        from ..checkpoint.diff import diff
+        from ..offline.diff.comparison import Tolerance  # Here, since these import numpy.
+        from ..offline.diff.run import diff
 
         tolerance = None if is_exact else Tolerance(options.atol or 0.0, options.rtol or 0.0)
         return diff(options.a, options.b, team, tolerance, options.ignore)

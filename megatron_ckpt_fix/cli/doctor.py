@@ -3,6 +3,8 @@
 import argparse
 
 from ..diagnosis import diagnose
+from ..engine.fix import State
+from ..fixes import NAMES_BY_TIER
 from ._output import add_json_flag, print_json, print_table
 
 
@@ -15,12 +17,22 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         states = {name: outcome.state.value for name, outcome in outcomes.items()}
         print_json(
-            {"versions": versions, "fixes": states, "problems": problems, "warnings": warnings}
+            {
+                "versions": versions,
+                "fixes": states,
+                "tiers": NAMES_BY_TIER,
+                "problems": problems,
+                "warnings": warnings,
+            }
         )
     else:
         print_table(("package", "version"), ((n, v or "not found") for n, v in versions.items()))
-        print()
-        print_table(("fix", "state"), ((name, o.state.value) for name, o in outcomes.items()))
+        for tier, names in NAMES_BY_TIER.items():
+            print(f"\nTier: {tier}")
+            print_table(("fix", "state"), ((name, outcomes[name].state.value) for name in names))
+        for name, (state, reason) in outcomes.items():
+            if state is State.DISABLED and reason:
+                print(f"\nNote: {name} is disabled too: {reason}.")
         for problem in problems:
             print(f"\nProblem: {problem}")
         for warning in warnings:

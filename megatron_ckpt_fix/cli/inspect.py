@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..checkpoint.summary import list_tensors, summarise
+from ..offline.inspect import list_tensors, summarise
 from ._checkpoints import add_checkpoint, in_units, print_notes, with_team
 from ._output import add_json_flag, print_columns, print_json, print_line
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .. import patching
-from ..fixes import FIXES
+from ..fixes import NAMES_BY_TIER
 from ..fixes._too_old import TOO_OLD
 from ..runtime import settings
 from ..runtime.errors import CheckpointFixError
@@ -23,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--output", type=Path, metavar="DIR", help="write a patch series there instead"
     )
-    parser.add_argument("--only", action="append", metavar="FIX[,FIX]", help="just these fixes")
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="NAME[,NAME]",
+        help=f"act on these fixes or tiers alone; the tiers are {', '.join(NAMES_BY_TIER)}",
+    )
     parser.add_argument(
         "--skip-unrecognised",
         action="store_true",
@@ -33,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = settings.choose(
-        ",".join(options.only or ["all"]), [fix.name for fix in FIXES], "--only"
-    )
+    names = settings.choose_fixes(",".join(options.only or ["all"]), NAMES_BY_TIER, "--only")
     if not names:
         raise CheckpointFixError("--only names no fix")
     folder = patching.find_tree(options.tree)

@@ -3,13 +3,13 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from ..checkpoint.team import Team, has_other_ranks
+from ..offline.workers import Team, has_other_ranks
 from ..runtime.errors import CheckpointFixError
 from ._checkpoints import add_checkpoint, print_findings, print_notes, with_team
 from ._output import add_json_flag, print_json, print_line
 
 if TYPE_CHECKING:
-    from ..checkpoint.repair import Repair
+    from ..offline.repair import Repair
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     def work(team: Team) -> "Repair":
-        from ..checkpoint.repair import repair  # Here, since it imports numpy.
+        from ..offline.repair import repair  # Here, since it imports numpy.
 
         return repair(options.checkpoint, options.output, team)
 

@@ -17,7 +17,7 @@ def unbound_problem(change: Change, source: Source, line: int, earlier: Iterable
     above, local = names.locals_at(function, line)
     promised = (names.bound_by(other.code) for other in earlier if other.place == change.place)
     # What the replaced statement reads is as bound as it is on stock.
-    known = above.union(_helpers(change), names.needed_by(change.anchor), *promised)
+    known = above.union(change.helpers, names.needed_by(change.anchor), *promised)
     for name in sorted(names.needed_by(change.code) - known):
         if name in local or not _is_global(name, source, names.globals_read(function)):
             return f"has no `{name}` at that place"
@@ -28,7 +28,7 @@ def clash_problem(change: Change, source: Source, line: int) -> str:
     function = source.function(change.place.function)
     assert function
     _, local = names.locals_at(function, line)
-    for name in sorted(_helpers(change)):
+    for name in sorted(change.helpers):
         if name in local or (name in source.text and name in _own_globals(source)):
             return f"has a `{name}` of its own"
     for name in sorted(names.bound_by(change.code) - local):
@@ -50,10 +50,6 @@ def passage_problem(passage: Passage, source: Source | None) -> str:
         if found.count(name) != expected.count(name):
             return f"sets `{name}` in a way of its own"
     return ""
-
-
-def _helpers(change: Change) -> set[str]:
-    return {use.partition(".")[2] for use in change.uses}
 
 
 def _is_global(name: str, source: Source, read: set[str]) -> bool:

@@ -51,10 +51,15 @@ class Change(NamedTuple):
     place: Place
     anchor: str  # One statement, which must occur exactly once in the function.
     code: str
-    uses: tuple[str, ...] = ()  # Helpers that the code calls, as "module.name".
+    uses: tuple[str, ...] = ()  # Helpers that the code calls, as "tier.module.name".
     inside: str = ""  # The statement whose body holds the anchor, where that is ambiguous.
     given: str = ""  # A statement that the function must hold as well, for the code to fit.
     passages: tuple[Passage, ...] = ()  # For code that would harm a tree without the fault.
+
+    @property
+    def helpers(self) -> dict[str, str]:
+        """The module of each helper, by the name that the code calls it."""
+        return {use.rpartition(".")[2]: use.rpartition(".")[0] for use in self.uses}
 
 
 class Replace(Change):
@@ -118,9 +123,28 @@ class Fix(NamedTuple):
     cause: str
     upstream: str
     edits: tuple[Edit, ...]
-    needs: tuple[str, ...] = ()  # Without these it does nothing, or makes a crash a silent drift.
+    needs: tuple[str, ...] = ()  # Without these fixes it does nothing.
+    unmasks: tuple[str, ...] = ()  # Without these it turns a crash into a silent drift.
+    title: str = ""  # What the fix does, as one sentence: the subject of its patch.
+    shown_by: str = ""  # The selftest scenario that shows the fault, or else the name of a test.
 
     @property
     def modules(self) -> set[str]:
         """The modules that it may change."""
         return {change.place.module for edit in self.edits for change in edit.changes}
+
+    @property
+    def packages(self) -> set[str]:
+        """The separately installed packages that hold those modules."""
+        return {edit.changes[0].place.package for edit in self.edits}
+
+    @property
+    def helpers(self) -> dict[str, str]:
+        """The module of each helper that its lines call, or called in an earlier release."""
+        changes = (change for edit in self.edits for change in (*edit.changes, *edit.former))
+        return {name: home for change in changes for name, home in change.helpers.items()}
+
+    @property
+    def relies_on(self) -> tuple[str, ...]:
+        """The fixes that it should never be used without."""
+        return self.needs + self.unmasks

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from . import installed
 from .fix import Fix, Outcome, State, TooOld
-from .plan import Plan, Step, plan_all
+from .plan import LocatedChange, Plan, plan_all
 from .swap import PatchedModule
 
 
@@ -44,12 +44,12 @@ class Live:
                 lacking = {use for _, uses in wanted.values() for use in uses} - set(self._helpers)
                 if not lacking:
                     for name, (steps, uses) in wanted.items():
-                        helpers = {use.partition(".")[2]: self._helpers[use] for use in uses}
+                        helpers = {use.rpartition(".")[2]: self._helpers[use] for use in uses}
                         self._patched[name].install(loaded[name], steps, helpers)
                     return outcomes
             # Without our lock: another thread may be waiting for it within an import.
             for use in sorted(lacking):
-                self._helpers[use] = self._find_helper(*use.split("."))
+                self._helpers[use] = self._find_helper(*use.rsplit(".", 1))
 
     def _look(self, just_imported: str | None) -> dict[str, ModuleType]:
         """The imported modules. Plans again if they are not the ones that were planned for."""
@@ -67,14 +67,15 @@ class Live:
     def _make_plans(self) -> None:
         tree = installed.InstalledTree()
         self._plans = plan_all(self._fixes, tree, self._too_old)
-        packages = {edit.changes[0].place.package for fix in self._fixes for edit in fix.edits}
+        packages = {package for fix in self._fixes for package in fix.packages}
         self._absent = {p for p in packages if not tree.has_package(p) and p not in sys.modules}
         for name in self._modules:
-            text = source.text if (source := tree.source(name)) else None
+            source = tree.source(name)
+            text = source.text if source else None
             if name not in self._patched or text != self._texts[name]:
                 self._texts[name], self._patched[name] = text, PatchedModule(text or "")
 
-    def _wanted(self, module: str, is_on: bool) -> tuple[list[Step], set[str]]:
+    def _wanted(self, module: str, is_on: bool) -> tuple[list[LocatedChange], set[str]]:
         """The steps, and the helpers. A patched tree gets ours too, so that there is one copy."""
         plans = self._plans.items()
         steps = [s for name, plan in plans if name in self._active for s in plan.steps]
@@ -88,10 +89,15 @@ class Live:
     ) -> dict[str, Outcome]:
         found = {fix.name: self._judge(fix, fix.name in enabled, loaded) for fix in self._fixes}
         for fix in self._fixes:
-            for needed in found.keys() & fix.needs:
-                if (found[fix.name].state, found[needed].state) == (State.APPLIED, State.SHADOWED):
-                    reason = f"{found[needed].reason}, and with it {needed}, which this fix needs"
+            for needed in found.keys() & fix.relies_on:
+                state, (other, why) = found[fix.name].state, found[needed]
+                if (state, other) == (State.APPLIED, State.SHADOWED):
+                    reason = f"{why}, and with it {needed}, which this fix needs"
                     found[fix.name] = Outcome(State.SHADOWED, reason)
+                is_wanted = state in (State.APPLIED, State.PENDING)
+                if is_wanted and other is State.DISABLED and needed in fix.needs:
+                    reason = f"it does nothing without {needed}, which is disabled"
+                    found[fix.name] = Outcome(State.DISABLED, reason)
         return found
 
     def _judge(self, fix: Fix, enabled: bool, loaded: dict[str, ModuleType]) -> Outcome:
@@ -111,7 +117,7 @@ class Live:
     def _is_settled(self, fix: Fix) -> bool:
         """It need not wait for a module that this release may not even have."""
         found = self._plans.get(fix.name)
-        in_use = any(edit.changes[0].place.package in sys.modules for edit in fix.edits)
+        in_use = any(package in sys.modules for package in fix.packages)
         if not (in_use and found):
             return False
         is_too_old = self._too_old is not None and found.reason == self._too_old.reason

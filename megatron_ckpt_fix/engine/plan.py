@@ -16,7 +16,7 @@ class Tree(Protocol):
     def source(self, module: str) -> Source | None: ...
 
 
-class Step(NamedTuple):
+class LocatedChange(NamedTuple):
     """A change that the tree needs, located."""
 
     change: Change
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 class Plan(NamedTuple):
     state: State  # PENDING if there are steps to take.
-    steps: tuple[Step, ...] = ()
+    steps: tuple[LocatedChange, ...] = ()
     present: tuple[Change, ...] = ()  # Changes that the source carries already.
     reason: str = ""
 
@@ -40,7 +40,7 @@ def plan_all(fixes: Sequence[Fix], tree: Tree, too_old: TooOld | None = None) ->
     plans = _refusals(fixes, tree, too_old) if too_old else {}
     plans = {fix.name: plans.get(fix.name) or plan(fix, tree) for fix in fixes}
     for fix in fixes:
-        for needed in plans.keys() & fix.needs:
+        for needed in plans.keys() & fix.relies_on:
             if plans[fix.name].steps and plans[needed].state is State.UNRECOGNISED:
                 reason = f"it needs {needed}, which is unrecognised"
                 plans[fix.name] = Plan(State.UNRECOGNISED, (), plans[fix.name].present, reason)
@@ -49,7 +49,7 @@ def plan_all(fixes: Sequence[Fix], tree: Tree, too_old: TooOld | None = None) ->
 
 def plan(fix: Fix, tree: Tree) -> Plan:
     """One edit that fits nowhere makes the whole fix unrecognised."""
-    steps: list[Step] = []
+    steps: list[LocatedChange] = []
     present: list[Change] = []
     problems = []
     for edit in fix.edits:
@@ -144,14 +144,15 @@ def _carried_problem(change: Change, tree: Tree, earlier: list[Change]) -> str:
     return next(reasons, "")
 
 
-def _locate(edit: Edit, tree: Tree, earlier: list[Change]) -> list[Step]:
+def _locate(edit: Edit, tree: Tree, earlier: list[Change]) -> list[LocatedChange]:
     problems: list[str] = []
     for change in edit.changes:
         source = tree.source(change.place.module)
         span = source and source.span(change.place.function)
         if source and span and (splices := source.splices_for(change)):
-            if not (found := _problems(change, source, splices, tree, earlier)):
-                return [Step(change, span, splice) for splice in splices]
+            found = _problems(change, source, splices, tree, earlier)
+            if not found:
+                return [LocatedChange(change, span, splice) for splice in splices]
             problems += found
     raise _Misfit(problems[0] if problems else _why_not_found(edit, tree))
 
@@ -174,8 +175,8 @@ def _problems(
 
 def _is_there_in_another_form(change: Change, source: Source, earlier: list[Change]) -> bool:
     """The function calls the helpers already, so an insertion would run them twice."""
-    explained = {use for other in earlier if other.place == change.place for use in other.uses}
-    helpers = [use.partition(".")[2] for use in change.uses if use not in explained]
+    explained = {name for other in earlier if other.place == change.place for name in other.helpers}
+    helpers = change.helpers.keys() - explained
     function = source.function(change.place.function)
     if isinstance(change, Replace) or not (helpers and function):
         return False

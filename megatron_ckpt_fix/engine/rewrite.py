@@ -115,7 +115,7 @@ class Source:
             stop = start
         else:
             code[-1] += tail
-        return self._splice(start, stop, code)
+        return self.splice_of(start, stop, code)
 
     def splice_for_import(self, module: str, name: str) -> Splice | None:
         """Adds `from module import name` among the leading imports, unless it is there."""
@@ -134,9 +134,9 @@ class Source:
                 break
             if isinstance(node, ast.Import | ast.ImportFrom):
                 line = node.end_lineno or 0
-        return self._splice(line, line, [f"from {module} import {name}"])
+        return self.splice_of(line, line, [f"from {module} import {name}"])
 
-    def _splice(self, start: int, stop: int, code: list[str]) -> Splice:
+    def splice_of(self, start: int, stop: int, code: list[str]) -> Splice:
         return Splice(start, stop, tuple(line + newline_of(self.text) for line in code))
 
 

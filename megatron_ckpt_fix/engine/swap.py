@@ -6,7 +6,7 @@ import linecache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .plan import Step
+from .plan import LocatedChange
 from .rewrite import rewrite, split_lines
 from .wrappers import reachable_functions
 
@@ -24,12 +24,12 @@ class PatchedModule:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._steps: list[Step] = []
+        self._steps: list[LocatedChange] = []
         self._originals: dict[FunctionType, _Original] = {}
         self._ours: dict[FunctionType, CodeType] = {}
         self._hidden: dict[str, Any] = {}  # What the helpers' names meant before.
 
-    def function(self, module: ModuleType, step: Step) -> FunctionType | None:
+    def function(self, module: ModuleType, step: LocatedChange) -> FunctionType | None:
         """The function that the step's source lines define, if its name still leads to it."""
         for function in reachable_functions(module, step.change.place.function):
             code = function.__code__
@@ -39,7 +39,9 @@ class PatchedModule:
                 return function
         return None
 
-    def install(self, module: ModuleType, steps: list[Step], helpers: dict[str, object]) -> None:
+    def install(
+        self, module: ModuleType, steps: list[LocatedChange], helpers: dict[str, object]
+    ) -> None:
         """Afterwards the module has exactly these steps and helpers."""
         by_name = {step.change.place.function: step for step in steps}
         is_current = steps == self._steps
@@ -59,7 +61,9 @@ class PatchedModule:
             else:
                 space[name] = before
 
-    def _swap(self, module: ModuleType, steps: list[Step], by_name: dict[str, Step]) -> None:
+    def _swap(
+        self, module: ModuleType, steps: list[LocatedChange], by_name: dict[str, LocatedChange]
+    ) -> None:
         lines = split_lines(rewrite(self._text, [step.splice for step in steps]))
         # The brackets tell tools such as coverage that this is no file.
         filename = f"<{module.__file__} (patched in memory)>"
@@ -91,7 +95,7 @@ def _nested_code(code: CodeType, name: str) -> CodeType:
     return next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
 
 
-def _moved(span: range, steps: list[Step]) -> range:
+def _moved(span: range, steps: list[LocatedChange]) -> range:
     """Where a function's lines are once the steps have been taken."""
     splices = {step.splice for step in steps}
     above = sum(splice.growth for splice in splices if splice.start <= span.start)

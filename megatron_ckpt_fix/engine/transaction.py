@@ -49,7 +49,8 @@ def commit(root: Path, changes: dict[str, bytes | None]) -> None:
     if not changes:
         return
     reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         status = 1
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -98,13 +99,13 @@ def _stage(root: Path, changes: dict[str, bytes | None]) -> None:
     listed = {"version": _VERSION, "replace": [*written], "delete": [*changes.keys() - written]}
     files = {_target(root, path): data for path, data in written.items()}
     files[root / JOURNAL] = json.dumps(listed).encode()
-    new_folders = {file.parent for file in files if not file.parent.exists()}
+    new_folders = {folder for file in files for folder in file.parents if not folder.exists()}
     try:
-        for folder in new_folders:
+        for folder in sorted(new_folders):
             folder.mkdir()
         for file, data in files.items():
             _write_beside(file, data)
-        _sync_folders([*files])
+        _sync_folders([*files, *new_folders])
         _staged(root / JOURNAL).replace(root / JOURNAL)
     except OSError:
         for file in files:
@@ -138,7 +139,7 @@ def _sync_folders(files: list[Path]) -> None:
 
 
 def _remove_empty(folders: set[Path]) -> None:
-    for folder in folders:
+    for folder in sorted(folders, reverse=True):  # The inner ones first.
         if folder.exists() and set(os.listdir(folder)) <= {"__pycache__"}:
             shutil.rmtree(folder)
 

@@ -16,7 +16,7 @@ _VERSION = 1
 
 class Helper(NamedTuple):
     before: str | None  # None if the file is new.
-    digest: str  # Of what was written.
+    digest: str  # Of what was written, or of no text if the file was removed.
 
 
 class Entry(NamedTuple):
@@ -28,7 +28,9 @@ class Entry(NamedTuple):
     def of(cls, stage: Stage) -> "Entry":
         edited = {hunk.path for hunk in stage.hunks}
         helpers = {
-            p: Helper(old, _digest(new)) for p, (old, new) in stage.files.items() if p not in edited
+            p: Helper(old, _digest(new or ""))
+            for p, (old, new) in stage.files.items()
+            if p not in edited
         }
         return cls(stage.fix.name, stage.hunks, helpers)
 
@@ -86,28 +88,29 @@ def take_back(entries: list[Entry], folder: Folder) -> None:
         for path, each in splices.items():
             folder.write(path, rewrite(folder.read(path) or "", each))
         for path, (before, digest) in entry.helpers.items():
-            if (now := folder.read(path)) not in (None, before) and _digest(now or "") != digest:
+            now = folder.read(path)
+            if now not in (None, before) and _digest(now or "") != digest:
                 raise TreeError(f"{path} has been edited since: move it out of the tree first")
             folder.write(path, before)
 
 
-def take_back_outdated(
+def take_back_edits(entries: list[Entry], folder: Folder) -> list[Entry]:
+    """Leaves the helper files, and returns the entries that record those."""
+    take_back([entry._replace(helpers={}) for entry in entries], folder)
+    return [entry._replace(hunks=[]) for entry in entries]
+
+
+def outdated_fixes(
     entries: list[Entry], folder: Folder, stages_for: Callable[[Folder], list[Stage]]
-) -> list[Entry]:
-    """Takes back the entries that hold lines which this release would not write into the tree."""
+) -> set[str]:
+    """Those with recorded lines that this release would not write into the tree."""
     bare = folder.copy()
     try:
-        take_back([entry._replace(helpers={}) for entry in entries], bare)
+        take_back_edits(entries, bare)
     except TreeError:  # Someone has edited our lines, so the fixes are judged as they stand.
-        return []
+        return set()
     current = {_edit_of(hunk) for stage in stages_for(bare) for hunk in stage.hunks}
-    outdated = [
-        entry
-        for entry in entries
-        if any(hunk.function and _edit_of(hunk) not in current for hunk in entry.hunks)
-    ]
-    take_back([entry._replace(helpers={}) for entry in outdated], folder)
-    return outdated
+    return {entry.fix for entry in entries if not current >= set(map(_edit_of, entry.hunks))}
 
 
 def _edit_of(hunk: Hunk) -> tuple[str, ...]:

@@ -8,13 +8,13 @@ _VERIFYING = (
 
 
 def _making_known(place: Place, anchor: str) -> Edit:
-    return Edit.of(After(place, anchor, "make_known(self)", ("participants.make_known",)))
+    return Edit.of(After(place, anchor, "make_known(self)", ("guard.participants.make_known",)))
 
 
 def _loading(anchor: str, group: str, given: str) -> After:
     arguments = f"sharded_state_dict, checkpoint_dir, validate_access_integrity{group}"
     code = f"guarded_load = GuardedLoad(\n    {arguments}\n)"
-    return After(LOAD, anchor, code, ("guard.GuardedLoad",), given=given)
+    return After(LOAD, anchor, code, ("guard.hooks.GuardedLoad",), given=given)
 
 
 def _loading_legacy(finetune: str, optimizer: str, streams: str, given: str = "") -> Before:
@@ -31,7 +31,7 @@ def _loading_legacy(finetune: str, optimizer: str, streams: str, given: str = ""
                     is_resume and {streams},
                 )
         """,
-        uses=("guard.guard_legacy_load",),
+        uses=("guard.hooks.guard_legacy_load",),
         given=given,
     )
 
@@ -54,7 +54,7 @@ FIX = Fix(
                 SAVE,
                 anchor="sharded_state_dict, state_dict = save_preprocess(..., ..., ...)",
                 code="guarded_save = GuardedSave(sharded_state_dict, checkpoint_dir)",
-                uses=("guard.GuardedSave",),
+                uses=("guard.hooks.GuardedSave",),
             )
         ),
         Edit.of(
@@ -87,7 +87,7 @@ FIX = Fix(
                     if ckpt_type == CheckpointType.LEGACY:
                         guard_legacy_save(checkpoint_name, model)
                 """,
-                uses=("guard.guard_legacy_save",),
+                uses=("guard.hooks.guard_legacy_save",),
             )
         ),
         Edit.of(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..engine.import_hook import PostImportHook
-from ..runtime.layout import STAGING, AnyPath, is_local
+from ..runtime.paths import STAGING, AnyPath, is_local
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -90,7 +90,7 @@ class Tracing:
                 _wrap(each, "step", lambda optimizer, *_, **__: self.recorder.update(optimizer))
 
     def _watch_scheduler(self, module: Any) -> None:
-        from ..runtime.participants import make_known
+        from ..runtime.guard.participants import make_known
 
         _before(module.OptimizerParamScheduler, "step", lambda each, *_, **__: make_known(each))
 

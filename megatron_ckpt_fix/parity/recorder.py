@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..runtime import components, live_state, participants
-from ..runtime.fingerprints import Box, Sums, is_readable
-from ..runtime.live_state import Slot
-from ..runtime.loop_progress import loop_progress
-from ..runtime.random_streams import live_streams
+from ..runtime import components, optimizer_view
+from ..runtime.guard import participants
+from ..runtime.guard.fingerprints import Box, Sums, is_readable
+from ..runtime.guard.loop_progress import loop_progress
+from ..runtime.guard.random_streams import live_streams
+from ..runtime.optimizer_view import Slot
 from .trace import GRADIENTS, INPUTS, OUTPUTS, STAGES, STATE, UPDATE, Stages, Writer
 
 
@@ -99,7 +100,7 @@ class Recorder:
             return
         step, self._step, self._is_updating = self._step, _Step(), True
         try:
-            parts = [] if optimizer is None else live_state.parts_of(optimizer)
+            parts = [] if optimizer is None else optimizer_view.parts_of(optimizer)
             _read_state(step, STATE, parts)
             for name, slot in _slots(step, parts):
                 step.add_tensor(GRADIENTS, GRADIENTS, name, _gradient(slot))
@@ -142,13 +143,13 @@ def _read_state(step: _Step, stage: str, parts: list[Any]) -> None:
             step.add_tensor(stage, component, f"{name} {kind}".rstrip(), held)
         step.add(stage, components.STEPS, name, slot.step)
         groups.setdefault(id(slot.group), slot)
-    facts = [(components.LOSS_SCALE, "", live_state.scaler_of(part)) for part in parts]
+    facts = [(components.LOSS_SCALE, "", optimizer_view.scaler_of(part)) for part in parts]
     if stage == STATE:
         for number, slot in enumerate(groups.values()):
             facts.append((components.RATES, f" of group {number}", slot.rates))
             facts.append((components.SETTINGS, f" of group {number}", _settings(slot)))
         if (scheduler := participants.scheduler_of(parts)) is not None:
-            facts.append((components.SCHEDULER, "", live_state.plain(scheduler.state_dict())))
+            facts.append((components.SCHEDULER, "", optimizer_view.plain(scheduler.state_dict())))
     for component, owner, values in facts:
         for name, value in sorted(values.items()):
             step.add(stage, component, name + owner, json.dumps(value))
@@ -168,7 +169,7 @@ def _gathers_late(model: torch.nn.Module) -> bool:
 
 
 def _weights(models: list[torch.nn.Module]) -> dict[str, torch.Tensor]:
-    return live_state.weights_of([_unwrapped(model) for model in models])
+    return optimizer_view.weights_of([_unwrapped(model) for model in models])
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -179,7 +180,7 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 def _slots(step: _Step, parts: list[Any]) -> Iterator[tuple[str, Slot]]:
     names = {id(tensor): name for name, tensor in _weights(step.models).items()}
-    for number, slot in enumerate(slot for part in parts for slot in live_state.slots_of(part)):
+    for number, slot in enumerate(slot for part in parts for slot in optimizer_view.slots_of(part)):
         yield names.get(id(slot.param), f"parameter {number}"), slot
 
 

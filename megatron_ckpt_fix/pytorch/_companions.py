@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from ..runtime import layout, plain_layout
+from ..runtime import paths
+from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
-from ..runtime.layout import AnyPath
+from ..runtime.paths import AnyPath
 from ._names import unwrapped
 
 Files = AnyPath | Iterable[AnyPath]
@@ -23,9 +24,14 @@ _OF_TOKENIZER = re.compile(
     r"|(video_)?preprocessor_config|processor_config).*\.(json|txt|model|jinja)"
 )
 _OURS = {
-    *(layout.CONFIG, layout.INDEX, layout.COMMON, layout.SIDECAR, layout.GUARD),
-    *(plain_layout.WEIGHTS, plain_layout.SCHEDULER, plain_layout.SCALER, plain_layout.RUN_CONFIG),
-    *plain_layout.OPTIMIZER.values(),
+    *(paths.CONFIG, paths.INDEX, paths.COMMON, paths.SIDECAR, paths.GUARD),
+    *(
+        pytorch_format.WEIGHTS,
+        pytorch_format.SCHEDULER,
+        pytorch_format.SCALER,
+        pytorch_format.RUN_CONFIG,
+    ),
+    *pytorch_format.OPTIMIZER.values(),
 }
 
 
@@ -44,7 +50,7 @@ def companions(
     if is_full and describe:  # What `from_pretrained` needs beside the weights.
         found.setdefault("config.json", describe())
     if config is not None:
-        found[plain_layout.RUN_CONFIG] = json.dumps(config, indent=1, default=_as_json)
+        found[pytorch_format.RUN_CONFIG] = json.dumps(config, indent=1, default=_as_json)
     return found
 
 

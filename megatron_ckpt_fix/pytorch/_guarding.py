@@ -8,13 +8,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._activation import is_enabled
-from ..runtime import components, guard_record, live_state, ranks, report
-from ..runtime.guard import store_record
-from ..runtime.guard_resume import announce, read_record
-from ..runtime.guard_share import Share
-from ..runtime.guard_verdict import Intent
-from ..runtime.layout import COMMON
-from ..runtime.random_streams import live_streams
+from ..runtime import collectives, components, log, optimizer_view
+from ..runtime.guard import record_file
+from ..runtime.guard.hooks import store_record
+from ..runtime.guard.random_streams import live_streams
+from ..runtime.guard.resume import gather_and_judge, read_record
+from ..runtime.guard.snapshot import Snapshot
+from ..runtime.guard.verdict import Intent
+from ..runtime.paths import COMMON
 from ._job import Job
 from ._names import some, unwrapped_name
 from ._optimizers import FLAGS
@@ -24,12 +25,14 @@ from ._shards import box_of, local
 
 
 def record_fingerprints(job: Job, folder: Path) -> None:
-    if is_enabled("guard") and (shares := ranks.gathered(_share_of(job, ()).as_plain())):
-        record = guard_record.merge(shares)
+    if is_enabled("guard") and (
+        shares := collectives.gather_to_rank_0(_share_of(job, ()).as_plain())
+    ):
+        record = record_file.merge(shares)
         store_record(folder, folder / COMMON, record)
         weights = record["tensors"].get(components.WEIGHTS, {})
         if uneven := [name for name, entry in weights.items() if entry[2:]]:
-            report.log_warning(f"the ranks' copies differ, and only one is saved: {some(uneven)}")
+            log.log_warning(f"the ranks' copies differ, and only one is saved: {some(uneven)}")
 
 
 def verify(
@@ -40,17 +43,17 @@ def verify(
         share = _share_of(job, changed)
         if saved_data and job.optimizers and job.data is None:
             share.leave_out("data position", "not loaded")
-        announce(share, intent, *read_record(folder))
+        gather_and_judge(share, intent, *read_record(folder))
 
 
-def _share_of(job: Job, changed: Collection[str]) -> Share:
-    share = Share([], {})
+def _share_of(job: Job, changed: Collection[str]) -> Snapshot:
+    share = Snapshot([], {})
     for name in changed:
         share.leave_out(name, "kept or grown")
     if job.helpers:
         _add_owned(share, job, changed)
     with share.reading():
-        for key, tensor in live_state.weights_of([job.model]).items():
+        for key, tensor in optimizer_view.weights_of([job.model]).items():
             if (name := unwrapped_name(job.model, key)) in changed:
                 continue
             if name in job.buffers:  # Each rank may have its own.
@@ -58,19 +61,19 @@ def _share_of(job: Job, changed: Collection[str]) -> Share:
             elif not job.helpers:
                 _add(share, components.WEIGHTS, name, tensor)
         for optimizer in () if job.helpers else job.optimizers:
-            for slot in live_state.slots_of(optimizer):
+            for slot in optimizer_view.slots_of(optimizer):
                 if (name := job.names[id(slot.param)]) not in changed:
                     _add_slot(share, name, slot)
         for number, scheduler in enumerate(job.schedulers):
-            settings = live_state.plain(dict(leaves_of(scheduler.state_dict())))
+            settings = optimizer_view.plain(dict(leaves_of(scheduler.state_dict())))
             share.add_fact(components.SCHEDULER, settings, f"number {number + 1}" * bool(number))
         if job.scaler is not None:
-            share.add_fact(components.LOSS_SCALE, live_state.plain(job.scaler.state_dict()))
+            share.add_fact(components.LOSS_SCALE, optimizer_view.plain(job.scaler.state_dict()))
         share.random = {name: [each] for name, each in live_streams().items() if name in STREAMS}
     return share
 
 
-def _add_slot(share: Share, name: str, slot: live_state.Slot) -> None:
+def _add_slot(share: Snapshot, name: str, slot: optimizer_view.Slot) -> None:
     for component, kind, tensor in slot.tensors():
         if component != components.MASTERS:  # Here those are the weights themselves.
             box = box_of(slot.param if tensor is None else tensor)
@@ -81,18 +84,18 @@ def _add_slot(share: Share, name: str, slot: live_state.Slot) -> None:
     share.add_fact(components.SETTINGS, _without_flags(slot.settings), name)
 
 
-def _add_owned(share: Share, job: Job, changed: Collection[str]) -> None:
+def _add_owned(share: Snapshot, job: Job, changed: Collection[str]) -> None:
     """What the helpers fetch from the owners. Not under `reading`, since they are collectives."""
     owned = Owned(job.model, job.helpers)
     weights = owned.weights(on_every_rank=False)
     state = owned.state(job.optimizers[0], on_every_rank=False) if job.optimizers else {}
-    if ranks.rank() != 0:
+    if collectives.rank() != 0:
         return
     with share.reading():
         for name in weights.keys() - job.buffers - set(changed):
             _add(share, components.WEIGHTS, name, weights[name])
         for number, group in enumerate(state.pop("param_groups", ())):
-            settings = _without_flags(live_state.plain(group))
+            settings = _without_flags(optimizer_view.plain(group))
             share.add_fact(components.SETTINGS, settings, f"group {number}")
         for path, leaf in leaves_of(state):
             if any(f".{name}." in f".{path}" for name in changed):
@@ -100,10 +103,10 @@ def _add_owned(share: Share, job: Job, changed: Collection[str]) -> None:
             if isinstance(leaf, torch.Tensor):
                 _add(share, components.OTHER_STATE, path, leaf)
             else:
-                share.add_fact(components.STEPS, live_state.plain({"value": leaf}), path)
+                share.add_fact(components.STEPS, optimizer_view.plain({"value": leaf}), path)
 
 
-def _add(share: Share, component: str, name: str, tensor: Any, is_placed: bool = True) -> None:
+def _add(share: Snapshot, component: str, name: str, tensor: Any, is_placed: bool = True) -> None:
     share.add_tensor(component, name, local(tensor), box_of(tensor), is_placed)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
+from ..runtime.collectives import failing_together
 from ..runtime.errors import CheckpointFixError
-from ..runtime.ranks import failing_together
 from ._names import some, unwrapped_name
 from ._owners import find_helpers
 

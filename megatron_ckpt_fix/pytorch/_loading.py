@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from ..runtime import plain_layout, ranks, report
+from ..runtime import collectives, log
+from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
-from ..runtime.layout import AnyPath
+from ..runtime.paths import AnyPath
 from . import _optimizers, _rank_state
 from ._guarding import verify
 from ._job import Job, explained, together
-from ._matching import Match, Pairs
+from ._matching import Pairing, Pairs
 from ._names import Prefixes, some
 from ._owners import Owned
 from ._shards import fill
-from ._sources import Source, open_source
+from ._sources import SavedState, open_saved_state
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ def load(
         job = Job(model, optimizer, scheduler, scaler, data, helpers)
         if weights_only:
             job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
-        source = open_source(path)
-    if ranks.findings(source.identity != ranks.from_first_rank(lambda: source.identity)):
+        source = open_saved_state(path)
+    if collectives.all_gather_nonempty(
+        source.identity != collectives.broadcast_from_rank_0(lambda: source.identity)
+    ):
         with together(doing), source.unchanged():  # Then that is why they differ.
             pass
         raise CheckpointFixError(f"the ranks were given different checkpoints, such as {path}")
@@ -61,7 +64,7 @@ def load(
         live = _owned_weights(job, owned) if owned else job.tensors
         held = owned.state(job.optimizers[0], True) if owned and job.optimizers else {}
     with together(doing), source.unchanged():
-        match = Match(job, live, source, keep, grow)
+        match = Pairing(job, live, source, keep, grow)
         plan = _Plan(job, source, match, weights_only, rng)
         plan.add_optimizers(owned, held)
         restored = Restored(plan.components, {**(extra or {}), **source.extra()}, source.config())
@@ -89,7 +92,7 @@ def load(
             job, source.path, match.kept | match.grown, "rng" in plan.components, "data" in plan.own
         )
     else:
-        report.log_note(f"loaded {', '.join(plan.components)}, not verified: {path} is not ours")
+        log.log_note(f"loaded {', '.join(plan.components)}, not verified: {path} is not ours")
     return restored
 
 
@@ -104,12 +107,12 @@ class _Plan:
     """All that a load will set beside the weights, read and checked."""
 
     def __init__(
-        self, job: Job, source: Source, match: Match, weights_only: bool, rng: bool
+        self, job: Job, source: SavedState, match: Pairing, weights_only: bool, rng: bool
     ) -> None:
         self._job, self._source, self._match = job, source, match
         self.optimizers: list[Any] = []
-        same_ranks = source.ranks in (None, ranks.size())
-        self.own = source.rank_state(ranks.rank()) if same_ranks else {}
+        same_ranks = source.ranks in (None, collectives.size())
+        self.own = source.rank_state(collectives.rank()) if same_ranks else {}
         self._random = self.own.get("random") if rng and not weights_only else None
         for argument, live in job.kinds().items():
             saved = source.common.get("kinds", {}).get(argument)
@@ -123,12 +126,13 @@ class _Plan:
         if job.data is not None and not same_ranks:
             raise CheckpointFixError(
                 f"{source.path} holds the data positions of {source.ranks} ranks, and the job has "
-                f"{ranks.size()}. Leave out `data`, and place the loader yourself, as from `extra`"
+                f"{collectives.size()}. Leave `data` out of the call, and set the loader's "
+                "position yourself, for example from a step count that you saved in `extra`"
             )
         if job.data is not None:
             self._required(self.own.get("data"), "data")
         if job.optimizers and match.cast:
-            report.warn(f"the resume is not exact, since the dtype changes for {some(match.cast)}")
+            log.warn(f"the resume is not exact, since the dtype changes for {some(match.cast)}")
         if job.optimizers and rng and not source.ranks:
             self._warn_of_random_state()
 
@@ -188,7 +192,7 @@ class _Plan:
         return found
 
     def _saved_schedulers(self) -> list[Any]:
-        found = self._required(self._source.read(plain_layout.SCHEDULER), "scheduler")
+        found = self._required(self._source.read(pytorch_format.SCHEDULER), "scheduler")
         states = found if isinstance(found, list) else [found]
         live = [each.state_dict() for each in self._job.schedulers]
         if [*map(_public_keys, states)] != [*map(_public_keys, live)]:
@@ -200,17 +204,17 @@ class _Plan:
 
     def _saved_scaler(self) -> Any:
         """One that is switched off has an empty state."""
-        found = self._source.read(plain_layout.SCALER)
+        found = self._source.read(pytorch_format.SCALER)
         return self._required(found or None, "scaler") if self._job.scaler.state_dict() else None
 
     def _warn_of_random_state(self) -> None:
         if self._random is None:
             lack = "no random state"
-        elif ranks.size() > 1:
+        elif collectives.size() > 1:
             lack = "one rank's random state, which every rank gets"
         else:
             return
-        report.warn(f"{self._source.path} holds {lack}. To keep the job's own, pass rng=False")
+        log.warn(f"{self._source.path} holds {lack}. To keep the job's own, pass rng=False")
 
 
 def _public_keys(state: dict[str, Any]) -> set[str]:

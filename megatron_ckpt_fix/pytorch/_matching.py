@@ -11,16 +11,16 @@ from ._job import Job
 from ._names import Prefixes, renaming, some, under
 from ._optimizers import live_parameters
 from ._shards import allocate_like, as_bytes
-from ._sources import InShards, Saved, Source
+from ._sources import InShards, Saved, SavedState
 
 Pairs = list[tuple[torch.Tensor, Saved]]
 
 
-class Match:
+class Pairing:
     """Making one changes nothing."""
 
     def __init__(
-        self, job: Job, live: dict[str, Any], source: Source, keep: Prefixes, grow: Prefixes
+        self, job: Job, live: dict[str, Any], source: SavedState, keep: Prefixes, grow: Prefixes
     ) -> None:
         found = source.weights()
         saved = {name: found[key] for key, name in renaming(found, live).items()}
@@ -82,7 +82,7 @@ class Match:
             return saved == list(live)
         return all(old <= new for old, new in zip(saved, live, strict=True))
 
-    def _join(self, tie: list[str], source: Source) -> None:
+    def _join(self, tie: list[str], source: SavedState) -> None:
         """One name of a tied weight stands for all, as in Hugging Face's files."""
         for chosen in (self.kept, self.growing):
             if chosen.intersection(tie):
@@ -100,7 +100,7 @@ def _shape(saved: Any) -> list[int] | None:
     return list(saved.shape) if isinstance(saved, Saved) else None
 
 
-def _equal(source: Source, *both: Saved) -> bool:
+def _equal(source: SavedState, *both: Saved) -> bool:
     pairs = [(torch.empty(each.shape, dtype=each.dtype, device="cpu"), each) for each in both]
     source.fill(pairs)
     return torch.equal(*(as_bytes(tensor) for tensor, _ in pairs))

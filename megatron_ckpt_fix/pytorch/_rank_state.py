@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..runtime.ranks import from_first_rank
+from ..runtime.collectives import broadcast_from_rank_0
 from ._job import Job
 from ._shards import checksum
 
@@ -22,7 +22,7 @@ def own_model_state(job: Job, left_out: set[str]) -> dict[str, Any]:
     plain = {n: job.tensors[n] for n in job.buffers if not isinstance(job.tensors[n], DTensor)}
     values = {name: value for name, value in (plain | job.objects).items() if name not in left_out}
     digests = {name: _digest(value) for name, value in values.items()}
-    first = from_first_rank(lambda: digests)
+    first = broadcast_from_rank_0(lambda: digests)
     return {name: value for name, value in values.items() if digests[name] != first.get(name)}
 
 

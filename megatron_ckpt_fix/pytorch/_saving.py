@@ -13,16 +13,17 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
-from ..runtime import plain_layout, ranks
-from ..runtime.durable import sync
+from ..runtime import collectives
+from ..runtime.disk import pytorch_format
+from ..runtime.disk.durable import sync
+from ..runtime.disk.journal import finish_interrupted_save, remove_outdated
+from ..runtime.disk.pytorch_format import FULL, SHARDED, Manifest, read_manifest
 from ..runtime.errors import CheckpointFixError
-from ..runtime.journal import finish_interrupted_save, remove_outdated
-from ..runtime.layout import COMMON, CONFIG, INDEX, AnyPath, is_local
-from ..runtime.leftovers import discarding_on_error
-from ..runtime.plain_layout import FULL, SHARDED, Manifest, read_manifest
-from ..runtime.sealing import seal_files
-from ..runtime.staged_save import StagedSave
-from ..runtime.unknown_names import warn_of_untrusted_in_file
+from ..runtime.paths import COMMON, CONFIG, INDEX, AnyPath, is_local
+from ..runtime.storage.leftovers import discarding_on_error
+from ..runtime.storage.save import StagedSave
+from ..runtime.storage.sealing import seal_files
+from ..runtime.storage.unknown_names import warn_of_untrusted_in_file
 from . import _optimizers, _rank_state
 from ._companions import Files, companions, is_reserved
 from ._guarding import record_fingerprints
@@ -32,7 +33,7 @@ from ._owners import Owned, leaves_of
 from ._shards import whole
 from ._weights_file import write_weights
 
-_OF_OTHERS = (CONFIG, INDEX, plain_layout.WEIGHTS, plain_layout.OPTIMIZER[FULL])
+_OF_OTHERS = (CONFIG, INDEX, pytorch_format.WEIGHTS, pytorch_format.OPTIMIZER[FULL])
 
 
 def save(
@@ -66,13 +67,13 @@ def save(
         own = {} if data is None else {"data": _rank_state.position_of(data)}
         own["random"] = _rank_state.random_state()  # Only now: a loader may just have drawn.
         shared = _shared_files(job, left_out, extra)
-        along = companions(model, layout == FULL, config, files) if ranks.rank() == 0 else {}
+        along = companions(model, layout == FULL, config, files) if collectives.rank() == 0 else {}
         warn_of_untrusted_in_file([own, shared, state and _without_large(state)])
     _require_alike(folder, layout, weights, state)
     own["model"] = _rank_state.own_model_state(job, left_out)
 
     with explained(doing):
-        older = ranks.from_first_rank(lambda: _prepare(folder))
+        older = collectives.broadcast_from_rank_0(lambda: _prepare(folder))
         staged = StagedSave(folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False)
     with discarding_on_error(target := Path(staged.folder)):
         with explained(doing):
@@ -81,20 +82,20 @@ def save(
             else:
                 weights, state = _gathered(job, weights, state)
         with together(doing):
-            torch.save(own, target / plain_layout.rank_file(ranks.rank()))
-            sync(target / plain_layout.rank_file(ranks.rank()))
-            if ranks.rank() == 0:
-                shared |= {} if state is None else {plain_layout.OPTIMIZER[layout]: state}
+            torch.save(own, target / pytorch_format.rank_file(collectives.rank()))
+            sync(target / pytorch_format.rank_file(collectives.rank()))
+            if collectives.rank() == 0:
+                shared |= {} if state is None else {pytorch_format.OPTIMIZER[layout]: state}
                 _write_shared(target, layout, weights, shared, along)
         with explained(doing):
-            shard = f"__{ranks.rank()}_0.distcp"
-            first = [*shared, INDEX, plain_layout.WEIGHTS] * (ranks.rank() == 0)
-            mine = [plain_layout.rank_file(ranks.rank()), shard, *first]
+            shard = f"__{collectives.rank()}_0.distcp"
+            first = [*shared, INDEX, pytorch_format.WEIGHTS] * (collectives.rank() == 0)
+            mine = [pytorch_format.rank_file(collectives.rank()), shard, *first]
             seal_files(target, [name for name in mine if (target / name).exists()])
             record_fingerprints(job, target)
     with explained(doing):
         staged.publish()
-        ranks.from_first_rank(lambda: _remove_leftovers(folder, older))
+        collectives.broadcast_from_rank_0(lambda: _remove_leftovers(folder, older))
 
 
 def _local_folder(path: AnyPath) -> Path:
@@ -131,9 +132,9 @@ def _shared_files(job: Job, left_out: set[str], extra: Mapping[str, Any] | None)
         }
     }
     if job.schedulers:
-        files[plain_layout.SCHEDULER] = job.scheduler_state()
+        files[pytorch_format.SCHEDULER] = job.scheduler_state()
     if job.scaler is not None:
-        files[plain_layout.SCALER] = job.scaler.state_dict()
+        files[pytorch_format.SCALER] = job.scaler.state_dict()
     if any(isinstance(leaf, DTensor) for _, leaf in leaves_of(files)):
         raise CheckpointFixError(
             "`extra` or a module's extra state holds a DTensor, of which only rank 0's shard would "
@@ -146,7 +147,9 @@ def _require_alike(folder: Path, layout: str, weights: dict[str, Any], state: An
     """Else a collective would hang, or one rank's state be dropped."""
     entries = state and {name: sorted(each) for name, each in state["state"].items()}
     outline = zlib.crc32(repr([folder.name, layout, list(weights), entries]).encode())
-    if ranks.findings(outline != ranks.from_first_rank(lambda: outline)):
+    if collectives.all_gather_nonempty(
+        outline != collectives.broadcast_from_rank_0(lambda: outline)
+    ):
         raise CheckpointFixError(
             "the ranks differ in the path, the layout, the model's names or the parameters that "
             "have optimizer state. Pipeline stages and ZeroRedundancyOptimizer are not supported"
@@ -178,12 +181,12 @@ def _without_large(state: dict[str, Any]) -> dict[str, Any]:
 def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], state: Any) -> Any:
     """Gives what is left of the optimizer's state."""
     items = {
-        plain_layout.weight_key(name): tensor.detach()
+        pytorch_format.weight_key(name): tensor.detach()
         for name, tensor in weights.items()
-        if ranks.rank() == 0 or name not in job.buffers or isinstance(tensor, DTensor)
+        if collectives.rank() == 0 or name not in job.buffers or isinstance(tensor, DTensor)
     }
     for name, kind, tensor in _optimizers.large_tensors(state) if state else ():
-        items[plain_layout.state_key(name, kind)] = tensor
+        items[pytorch_format.state_key(name, kind)] = tensor
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         state_dict_saver.save(
@@ -199,7 +202,7 @@ def _gathered(job: Job, weights: dict[str, torch.Tensor], state: Any) -> tuple[A
 
     def on_first(tensor: torch.Tensor) -> Any:
         full = whole(tensor)
-        return full.cpu() if ranks.rank() == 0 else None
+        return full.cpu() if collectives.rank() == 0 else None
 
     if job.helpers:
         owned = Owned(job.model, job.helpers)
@@ -216,9 +219,9 @@ def _gathered(job: Job, weights: dict[str, torch.Tensor], state: Any) -> tuple[A
 def _write_shared(
     folder: Path, layout: str, weights: Any, shared: dict[str, Any], along: dict[str, Path | str]
 ) -> None:
-    names = [*shared, *along, *map(plain_layout.rank_file, range(ranks.size()))]
+    names = [*shared, *along, *map(pytorch_format.rank_file, range(collectives.size()))]
     if layout == FULL:
-        write_weights(folder / plain_layout.WEIGHTS, weights)
+        write_weights(folder / pytorch_format.WEIGHTS, weights)
     for name, content in shared.items():
         torch.save(content, folder / name)
     for name, source in along.items():
@@ -226,8 +229,8 @@ def _write_shared(
             shutil.copyfile(source, folder / name)
         else:
             (folder / name).write_text(source)
-    names.append(plain_layout.WEIGHTS if layout == FULL else INDEX)
-    (folder / CONFIG).write_text(Manifest(layout, ranks.size(), sorted(names)).as_text())
+    names.append(pytorch_format.WEIGHTS if layout == FULL else INDEX)
+    (folder / CONFIG).write_text(Manifest(layout, collectives.size(), sorted(names)).as_text())
 
 
 def _remove_leftovers(folder: Path, older: list[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..runtime.fingerprints import Box
+from ..runtime.guard.fingerprints import Box
 from ..runtime.host_view import host_view
 
 

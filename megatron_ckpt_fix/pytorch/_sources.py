@@ -13,21 +13,23 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from ..runtime import plain_layout, ranks
-from ..runtime.archive import Archive
+from ..runtime import collectives
+from ..runtime.disk import pytorch_format
+from ..runtime.disk.checked_files import check_config, open_file
+from ..runtime.disk.index import check_files
+from ..runtime.disk.journal import finish_interrupted_save, read_journal
+from ..runtime.disk.overwrites import Watch
+from ..runtime.disk.pickle_scan import OLD_FORMAT
+from ..runtime.disk.pytorch_format import FULL, SHARDED, WEIGHTS, read_manifest
+from ..runtime.disk.torch_zip import Archive
 from ..runtime.errors import CheckpointFixError, Damaged
-from ..runtime.index import check_files
-from ..runtime.journal import finish_interrupted_save, read_journal
-from ..runtime.layout import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
-from ..runtime.neighbours import naming_alternative
-from ..runtime.overwrites import Watch
-from ..runtime.pickle_scan import OLD_FORMAT
-from ..runtime.plain_layout import FULL, SHARDED, WEIGHTS, read_manifest
-from ..runtime.report import warn
-from ..runtime.single_files import read_torch_file
-from ..runtime.stored import Stored, check_config, open_file
-from ..runtime.tensor_reader import read_items
-from ..runtime.unpickling import load_archive
+from ..runtime.log import warn
+from ..runtime.paths import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
+from ..runtime.storage.indexed_folder import IndexedFolder
+from ..runtime.storage.last_good import naming_alternative
+from ..runtime.storage.safe_pickle.unpickling import load_archive
+from ..runtime.storage.single_files import read_torch_file
+from ..runtime.storage.tensor_reader import read_items
 from ._shards import box_of, fill, window
 from ._weights_file import read_weights
 
@@ -36,8 +38,8 @@ _NESTINGS = "model_state_dict", "state_dict", "model"  # Where a .pth file may h
 _RANDOM_STATE = "rng_state.pt"
 _WATCHED = (
     *(CONFIG, SIDECAR, INDEX, COMMON, WEIGHTS, _RANDOM_STATE),
-    *(plain_layout.SCHEDULER, plain_layout.SCALER, plain_layout.RUN_CONFIG),
-    *plain_layout.OPTIMIZER.values(),
+    *(pytorch_format.SCHEDULER, pytorch_format.SCALER, pytorch_format.RUN_CONFIG),
+    *pytorch_format.OPTIMIZER.values(),
     *(f"{name}.pth" for name in _COUNTERS),
 )
 
@@ -53,7 +55,7 @@ class InShards(NamedTuple):
 Saved = torch.Tensor | InShards
 
 
-class Source:
+class SavedState:
     """Another program's folder, in the full layout."""
 
     def __init__(self, watch: Watch) -> None:
@@ -74,7 +76,7 @@ class Source:
         return read_weights(self.path / WEIGHTS)
 
     def optimizer(self) -> Any:
-        found = self.read(plain_layout.OPTIMIZER[FULL], mapped=True)
+        found = self.read(pytorch_format.OPTIMIZER[FULL], mapped=True)
         if found is None and any(self.path.glob("optimizer_rank*.pt")):
             raise CheckpointFixError(
                 f"{self.path} has FSDP1's optimizer_rank*.pt, whose flat parameters cannot be "
@@ -103,7 +105,7 @@ class Source:
             fill(target, saved)
 
 
-class _OneFile(Source):
+class _OneFile(SavedState):
     def weights(self) -> dict[str, Any]:
         with open_file(self.path) as file:  # In a hub's cache, a link leads to a bare hash.
             starts_with_json = file.read(9)[8:] == b"{"
@@ -120,22 +122,22 @@ class _OneFile(Source):
         return None
 
 
-class _Ours(Source):
-    def __init__(self, watch: Watch, manifest: plain_layout.Manifest) -> None:
+class _Ours(SavedState):
+    def __init__(self, watch: Watch, manifest: pytorch_format.Manifest) -> None:
         super().__init__(watch)
         check_config(folder := self.path)
-        self._manifest, self._stored, self.ranks = manifest, Stored(folder), manifest.ranks
+        self._manifest, self._stored, self.ranks = manifest, IndexedFolder(folder), manifest.ranks
         if self._stored.lacks_sidecar:
             warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
-            watch.note_shards(ranks.rank(), ranks.size())
-        watch.note([plain_layout.rank_file(ranks.rank())])
+            watch.note_shards(collectives.rank(), collectives.size())
+        watch.note([pytorch_format.rank_file(collectives.rank())])
         if self._stored.sidecar:
             self.identity = zlib.crc32(repr(self._stored.sidecar.files).encode())
         self.common = self.read(COMMON)
 
     def weights(self) -> dict[str, Any]:
         if self._manifest.layout == SHARDED:
-            start = plain_layout.weight_key("")
+            start = pytorch_format.weight_key("")
             found = {k[len(start) :]: v for k, v in self._shards.items() if k.startswith(start)}
             return found | dict(self.common["model"])
         open_file(self.path / WEIGHTS).close()
@@ -144,22 +146,22 @@ class _Ours(Source):
         return super().weights() | dict(self.common["model"])
 
     def optimizer(self) -> Any:
-        found = self.read(plain_layout.OPTIMIZER[self._manifest.layout], mapped=True)
+        found = self.read(pytorch_format.OPTIMIZER[self._manifest.layout], mapped=True)
         for name, entries in found["state"].items() if found and self._shards else ():
             for kind, value in entries.items():
-                entries[kind] = self._shards.get(plain_layout.state_key(name, kind), value)
+                entries[kind] = self._shards.get(pytorch_format.state_key(name, kind), value)
         return found
 
     def rank_state(self, rank: int) -> dict[str, Any]:
-        return dict(self.read(plain_layout.rank_file(rank)))
+        return dict(self.read(pytorch_format.rank_file(rank)))
 
     def extra(self) -> dict[str, Any]:
         return dict(self.common["extra"])
 
     def config(self) -> Any:
-        if plain_layout.RUN_CONFIG not in self._manifest.files:
+        if pytorch_format.RUN_CONFIG not in self._manifest.files:
             return None
-        with open_file(self.path / plain_layout.RUN_CONFIG) as file:
+        with open_file(self.path / pytorch_format.RUN_CONFIG) as file:
             try:
                 return json.load(file)
             except (ValueError, RecursionError) as error:
@@ -194,7 +196,7 @@ class _Ours(Source):
             return {}
         index = self._stored.index
         self._stored.check_chunks(index.state_dict_metadata)
-        if ranks.rank() == 0:
+        if collectives.rank() == 0:
             check_files(index, self.path)
         entries = index.state_dict_metadata.items()
         return {key: InShards(key, entry.size, entry.properties.dtype) for key, entry in entries}
@@ -219,7 +221,7 @@ class _Targets(NamedTuple):
         pass
 
 
-def open_source(given: AnyPath) -> Source:
+def open_saved_state(given: AnyPath) -> SavedState:
     if not is_local(given):
         raise CheckpointFixError(f"{str(given)!r} is not a path on a file system")
     watch = Watch(os.path.expanduser(given))
@@ -234,15 +236,15 @@ def open_source(given: AnyPath) -> Source:
         return _open_folder(watch)
 
 
-def _open_folder(watch: Watch) -> Source:
+def _open_folder(watch: Watch) -> SavedState:
     if read_journal(path := watch.path):  # A save has begun to move its files into place.
         raise watch.changed_error()
     if manifest := read_manifest(path):
         return _Ours(watch, manifest)
-    if (path / SIDECAR).exists() and (path / plain_layout.rank_file(0)).exists():
+    if (path / SIDECAR).exists() and (path / pytorch_format.rank_file(0)).exists():
         raise Damaged(f"{path / CONFIG} is damaged or missing")
     if (path / WEIGHTS).exists():
-        return Source(watch)
+        return SavedState(watch)
     raise CheckpointFixError(f"{path} {_why_unreadable(path)}")
 
 
@@ -269,5 +271,5 @@ def _read_torch(path: Path, mapped: bool) -> Any:
 def _load(archive: Archive, mapped: bool) -> Any:
     """If it is mapped, a rank reads only what it copies, and its share of the checking."""
     if mapped:
-        archive.verify(list(archive.records)[ranks.rank() :: ranks.size()])
+        archive.verify(list(archive.records)[collectives.rank() :: collectives.size()])
     return load_archive(archive, mapped=mapped, placeholders=False)

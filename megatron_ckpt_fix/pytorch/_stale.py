@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.ranks import findings
+from ..runtime.collectives import all_gather_nonempty
 from ._names import renaming, unwrapped_name
 from ._shards import local
 
@@ -22,7 +22,7 @@ def stale_keys(state_dict: Mapping[str, Any], model: torch.nn.Module) -> list[st
         for key, value in state_dict.items()
         if isinstance(value, torch.Tensor) and _place(value) != _place(live.get(names[key]))
     }
-    anywhere = set().union(*findings(stale))
+    anywhere = set().union(*all_gather_nonempty(stale))
     return [key for key in state_dict if key in anywhere]
 
 

@@ -8,9 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ..runtime import ranks
+from ..runtime import collectives
+from ..runtime.disk.pytorch_format import CHECKSUMS
 from ..runtime.errors import Damaged
-from ..runtime.plain_layout import CHECKSUMS
 from ._shards import checksum
 
 
@@ -37,7 +37,7 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
             checksums = json.loads((file.metadata() or {}).get(CHECKSUMS, "{}"))
     except (SafetensorError, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error})") from None
-    for name in sorted(checksums.keys() & weights.keys())[ranks.rank() :: ranks.size()]:
+    for name in sorted(checksums.keys() & weights.keys())[collectives.rank() :: collectives.size()]:
         if checksum(weights[name]) != checksums[name]:
             raise Damaged(f"{path} is damaged: {name!r} fails its CRC-32")
     return weights

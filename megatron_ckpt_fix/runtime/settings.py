@@ -1,7 +1,7 @@
 """The `MEGATRON_CKPT_FIX_*` environment variables."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from .errors import CheckpointFixError
 
@@ -50,8 +50,14 @@ def _dotted(name: str, where: str) -> str:
     return name
 
 
-def disabled(known: Collection[str]) -> set[str]:
-    return choose(os.environ.get(DISABLE, ""), known, DISABLE)
+def disabled(tiers: Mapping[str, Collection[str]]) -> set[str]:
+    return choose_fixes(os.environ.get(DISABLE, ""), tiers, DISABLE)
+
+
+def choose_fixes(text: str, tiers: Mapping[str, Collection[str]], where: str) -> set[str]:
+    """As `choose`. The name of a tier stands for all of its fixes."""
+    known = dict.fromkeys([*tiers, *(fix for fixes in tiers.values() for fix in fixes)])
+    return {fix for name in choose(text, known, where) for fix in tiers.get(name, [name])}
 
 
 def choose(text: str, known: Collection[str], where: str) -> set[str]:

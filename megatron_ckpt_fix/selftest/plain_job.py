@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 from .. import pytorch
 from ..pytorch._rank_state import random_state, set_random_state
-from ..runtime import ranks, settings
+from ..runtime import collectives, settings
 from .scenarios import STEPS, Scenario
 
 _VOCABULARY = 11
@@ -43,7 +43,7 @@ class Model(nn.Module):
 
 class Batches:
     def __init__(self) -> None:
-        self._position = 100 * ranks.rank()
+        self._position = 100 * collectives.rank()
 
     def take(self) -> tuple[torch.Tensor, torch.Tensor]:
         self._position += 1
@@ -78,7 +78,7 @@ class Job:
         self.scaler = torch.amp.GradScaler(self._device, growth_interval=3, enabled=is_scaled)
         self.batches = Batches()
         for set_seed in (torch.manual_seed, random.seed, numpy.random.seed):
-            set_seed(seed + 1 + ranks.rank())
+            set_seed(seed + 1 + collectives.rank())
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def save(job: Job, folder: Path) -> None:
     model, optimizer = get_state_dict(job.model, job.optimizers)
     dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder)  # type: ignore[attr-defined]
     own = [each.state_dict() for each in _small_parts(job)]
-    torch.save([own, random_state()], folder / f"rank{ranks.rank()}.pt")
+    torch.save([own, random_state()], folder / f"rank{collectives.rank()}.pt")
 
 
 def load(job: Job, folder: Path) -> None:
@@ -125,7 +125,7 @@ def load(job: Job, folder: Path) -> None:
         model_state_dict=state["model"],
         optim_state_dict=state["optimizer"],
     )
-    own, streams = torch.load(folder / f"rank{ranks.rank()}.pt", weights_only=True)
+    own, streams = torch.load(folder / f"rank{collectives.rank()}.pt", weights_only=True)
     for part, saved in zip(_small_parts(job), own, strict=True):
         part.load_state_dict(saved)
     set_random_state(streams)
@@ -143,7 +143,7 @@ def _wrapped(model: Any, scenario: Scenario, device: str) -> nn.Module:
     if scenario.wrapper == "ddp":
         return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     if scenario.wrapper == "fsdp2":
-        mesh = init_device_mesh(device, (ranks.size(),))
+        mesh = init_device_mesh(device, (collectives.size(),))
         for module in (model.block, model):
             fully_shard(module, mesh=mesh)
     return model  # type: ignore[no-any-return]

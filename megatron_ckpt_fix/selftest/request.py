@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .scenarios import Adam, Scenario
-from .verdict import Verdict
+from .verdict import Judgement
 
 
 class Variant(NamedTuple):
@@ -38,4 +38,4 @@ class Result:
     scenario: Scenario
     device: str
     adam: str
-    verdicts: dict[str, Verdict]
+    verdicts: dict[str, Judgement]

@@ -16,7 +16,7 @@ from ..parity.trace import Trace
 from .launch import Launcher, RankFailed
 from .request import STOCK, Variant
 from .scenarios import STEPS, Scenario
-from .verdict import Verdict, judge
+from .verdict import Judgement, judge
 
 _SEED = 1234
 _VERDICT = re.compile(r" verified| is not exact")  # Among our other messages.
@@ -30,7 +30,7 @@ class _Run(NamedTuple):
 
 def run_trial(
     launcher: Launcher, scenario: Scenario, variants: Mapping[str, Variant]
-) -> dict[str, Verdict]:
+) -> dict[str, Judgement]:
     @functools.cache
     def run(disable: str, start: int, stop: int, source: Path | None) -> _Run:
         """Train from `source` or from scratch, and save unless the run is complete."""
@@ -48,21 +48,21 @@ def run_trial(
         except RankFailed as error:
             raise RankFailed(f"{phase}: {error}") from None
 
-    def verdict(variant: Variant) -> Verdict:
+    def verdict(variant: Variant) -> Judgement:
         runs: list[_Run] = []
         for start, stop in itertools.pairwise((0, *scenario.stops, STEPS)):
             try:
                 source = runs[-1].checkpoint if runs else None
                 runs.append(run(variant.resuming if runs else variant.saving, start, stop, source))
             except RankFailed as error:
-                return Verdict("crash", detail=str(error))
+                return Judgement("crash", detail=str(error))
         said = [line for each in runs for line in each.guard]
         return judge(reference, Trace(*(each.trace for each in runs)), said)
 
     try:
         reference = Trace(run(STOCK.saving, 0, STEPS, None).trace)
     except RankFailed as error:
-        return dict.fromkeys(variants, Verdict("untested", detail=str(error)))
+        return dict.fromkeys(variants, Judgement("untested", detail=str(error)))
     return {name: verdict(variant) for name, variant in variants.items()}
 
 

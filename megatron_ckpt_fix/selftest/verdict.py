@@ -9,7 +9,7 @@ from .scenarios import STEPS
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     outcome: str  # "exact", "drift", "crash", or "untested" if stock cannot even train.
     step: int | None = None  # The first step that differs.
     detail: str = ""
@@ -26,13 +26,13 @@ class Verdict:
         return vars(self).copy()
 
 
-def judge(reference: Trace, candidate: Trace, guard: list[tuple[bool, str]]) -> Verdict:
+def judge(reference: Trace, candidate: Trace, guard: list[tuple[bool, str]]) -> Judgement:
     """`guard` has each of its lines, and whether that was a warning."""
     result = compare(reference, candidate)
     if missing := set(range(1, STEPS + 1)) - result.steps.keys():
-        return Verdict("crash", detail=f"step {min(missing)} left no trace")
+        return Judgement("crash", detail=f"step {min(missing)} left no trace")
     lines, alarm = tuple(line for _, line in guard), any(warns for warns, _ in guard)
     if not result.mismatches:
-        return Verdict("exact", guard=lines, alarm=alarm)
+        return Judgement("exact", guard=lines, alarm=alarm)
     differing = dict.fromkeys(mismatch.component for mismatch in result.mismatches)
-    return Verdict("drift", result.first_step, ", ".join(differing), result.cause, lines, alarm)
+    return Judgement("drift", result.first_step, ", ".join(differing), result.cause, lines, alarm)

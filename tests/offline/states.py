@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from megatron_ckpt_fix.runtime import sidecar
+from megatron_ckpt_fix.runtime.disk import sidecar
 from tools.synthetic import Piece, Sharded, cut, write
 
 MASTER, MEAN, SQUARE = (f"optimizer.state.{s}.w" for s in ("param", "exp_avg", "exp_avg_sq"))

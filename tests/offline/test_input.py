@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from states import MASTER, common, save, seal, tensors
 from support import TESTS, python
 
-from megatron_ckpt_fix.checkpoint import limits
+from megatron_ckpt_fix.offline import limits
 from tools.synthetic import write
 
 TRACKER = "latest_checkpointed_iteration.txt"

@@ -11,8 +11,8 @@ from commands import differences, findings, refusal, report, run
 from states import BUCKET, MASTER, MEAN, bucket, common, flip, random, save, seal, stale, tensors
 from support import TESTS, snapshot
 
-from megatron_ckpt_fix.checkpoint import repair as repairing
-from megatron_ckpt_fix.runtime.archive import archives
+from megatron_ckpt_fix.offline import repair as repairing
+from megatron_ckpt_fix.runtime.disk.torch_zip import archives
 from tools.synthetic import Piece, Sharded, write
 
 

@@ -7,8 +7,8 @@ import yaml
 from commands import findings, refusal, report, run
 from states import save
 
-from megatron_ckpt_fix.checkpoint.run_config import read_settings
-from megatron_ckpt_fix.checkpoint.team import isolated
+from megatron_ckpt_fix.offline.reader.run_config import read_settings
+from megatron_ckpt_fix.offline.workers import isolated
 from megatron_ckpt_fix.runtime.errors import Damaged
 
 # In the shape of the real files, with few of their keys.

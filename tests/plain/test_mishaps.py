@@ -13,8 +13,8 @@ from plain_jobs import LAYOUTS, new_job, on_ranks, refused, save, snapshot
 from support import command
 
 from megatron_ckpt_fix import CheckpointFixError, pytorch
-from megatron_ckpt_fix.checkpoint.check import check
-from megatron_ckpt_fix.checkpoint.team import Team
+from megatron_ckpt_fix.offline.check.run import check
+from megatron_ckpt_fix.offline.workers import Team
 
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 

@@ -17,8 +17,8 @@ from torch.distributed.checkpoint import state_dict as torchs
 from unprivileged import as_a_user
 
 from megatron_ckpt_fix import CheckpointFixError, pytorch
-from megatron_ckpt_fix.runtime import durable, journal
-from megatron_ckpt_fix.runtime.random_streams import streams_in
+from megatron_ckpt_fix.runtime.disk import durable, journal
+from megatron_ckpt_fix.runtime.guard.random_streams import streams_in
 
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 HELPERS = [f"{verb}_{of}_state_dict" for verb in ("get", "set") for of in ("model", "optimizer")]

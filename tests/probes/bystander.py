@@ -55,7 +55,7 @@ def on_a_patched_tree():
     from megatron.core.ckpt_fix.errors import Damaged
 
     import megatron_ckpt_fix as plugin
-    from megatron_ckpt_fix.runtime import participants
+    from megatron_ckpt_fix.runtime.guard import participants
 
     module.make_known(late := threading.Event())
     from megatron.core.ckpt_fix.errors import CheckpointFixError

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from megatron_ckpt_fix import CheckpointFixError, status
 from megatron_ckpt_fix.parity.hooks import Tracing
-from megatron_ckpt_fix.runtime.live_state import slots_of
+from megatron_ckpt_fix.runtime.optimizer_view import slots_of
 from megatron_ckpt_fix.selftest import machine
 from megatron_ckpt_fix.selftest.launch import Launcher
 from megatron_ckpt_fix.selftest.scenarios import FULLY, Scenario, Shape
@@ -261,7 +261,9 @@ def intents():
     seen["inference"] = "\n".join(said)
 
     said.clear()
-    with mock.patch("megatron_ckpt_fix.runtime.live_state.scaler_of", side_effect=KeyError("fork")):
+    with mock.patch(
+        "megatron_ckpt_fix.runtime.optimizer_view.scaler_of", side_effect=KeyError("fork")
+    ):
         saving.save(job, ROOT / "unreadable")
     seen["unreadable at save"] = "\n".join(said)
     seen["unreadable at load"] = resumed(job, "unreadable")

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from megatron_ckpt_fix import status
-from megatron_ckpt_fix.checkpoint.repair import repair
-from megatron_ckpt_fix.checkpoint.team import Team
+from megatron_ckpt_fix.offline.repair import repair
+from megatron_ckpt_fix.offline.workers import Team
 from megatron_ckpt_fix.parity.comparison import compare
 from megatron_ckpt_fix.parity.trace import Trace
 from megatron_ckpt_fix.selftest import machine

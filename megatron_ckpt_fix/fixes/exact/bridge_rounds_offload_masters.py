@@ -1,0 +1,32 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Place
+
+_SYNC = Place("megatron.bridge.training.optim", "sync_hybrid_device_optimizer_fp32_master_copies")
+_SETUP = Place("megatron.bridge.training.setup", "setup")
+
+FIX = Fix(
+    name="bridge-rounds-offload-masters",
+    symptom="Silent. With CPU offload, Megatron-Bridge resumes with master weights rounded to "
+    "bf16.",
+    cause="After every load, Bridge rebuilds the fp32 masters from the model's weights. That is "
+    "meant for a load of weights alone, and discards the masters that a full resume has restored.",
+    upstream="In Megatron-Bridge 0.6.2. Repaired in 0.8.0.",
+    edits=(
+        Edit(
+            changes=(
+                Before(
+                    _SYNC,
+                    anchor="for model_group, shard_main_group in ...: ...",
+                    code="""
+                        # Optimizer state was loaded, and the true masters with it.
+                        if any(inner.state.values()):
+                            return False
+                    """,
+                ),
+            ),
+            unless=(
+                Marker(_SYNC, "if getattr(inner, 'state', None): ..."),
+                Marker(_SETUP, "sync_hybrid_device_optimizer_fp32_master_copies(...)", absent=True),
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,64 @@
+from ...engine.fix import After, Edit, Fix, Marker, Passage, Place
+from .._places import TORCH_STRATEGY, distributed_optimizer
+
+_DESCRIBE = distributed_optimizer("sharded_state_dict")
+_DEFAULT = "sharding_type = (metadata or {}).get(..., 'fully_sharded_model_space')"
+# A tree that picks a format of its own must go on finding its checkpoints.
+_NO_OTHER_CHOICE = Passage(
+    _DESCRIBE,
+    (_DEFAULT, "if sharding_type == 'fully_reshardable': ..."),
+    only_here=("sharding_type",),
+)
+_REFUSED = Marker(
+    Place("megatron.core.dist_checkpointing.mapping", "ShardedTensor.validate_metadata_integrity"),
+    "if self.flattened_range is not None: raise ...",
+)
+_UNWRAP = Place(TORCH_STRATEGY, "_unwrap_pyt_sharded_tensor")
+_SUPPORTED = Marker(_UNWRAP, "if mcore_sh_ten.flattened_range is not None: ...")
+_NEVER_FLATTENS = Passage(
+    _UNWRAP,
+    (
+        "ten = sh.tensor\n"
+        "for _ in range(mcore_sh_ten.prepend_axis_num): ...\n"
+        "ret_tensors.append(ten)",
+    ),
+)
+
+FIX = Fix(
+    name="default-format-unsupported",
+    symptom="Without `distrib_optim_sharding_type` in the metadata: `CheckpointingException: "
+    "ShardedTensor.flattened_range is not supported` at save or load.",
+    cause="The default is still `fully_sharded_model_space`, which needs a feature that has been "
+    "removed. The fix defaults to `fully_reshardable`, and refuses the old format by name.",
+    upstream="Present in 0.21.0. 0.15.3 supports the format, with the NumPy 1 that it requires.",
+    edits=(
+        Edit.of(
+            After(
+                _DESCRIBE,
+                anchor=_DEFAULT,
+                code="""
+                    metadata = metadata or {}
+                    sharding_type = supported_format(sharding_type, metadata)
+                """,
+                uses=("exact.formats.supported_format",),
+                passages=(_NO_OTHER_CHOICE,),
+            ),
+            unless=_REFUSED._replace(absent=True),
+        ),
+        # Some forks only lift the refusal. What they then save on one rank does not load.
+        Edit(
+            changes=(
+                After(
+                    _DESCRIBE,
+                    anchor=_DEFAULT,
+                    code="""
+                        if "distrib_optim_sharding_type" not in (metadata or {}):
+                            metadata, sharding_type = metadata or {}, "fully_reshardable"
+                    """,
+                    passages=(_NO_OTHER_CHOICE, _NEVER_FLATTENS),
+                ),
+            ),
+            unless=(_REFUSED, _SUPPORTED),
+        ),
+    ),
+)

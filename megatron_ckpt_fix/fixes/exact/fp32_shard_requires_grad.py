@@ -1,0 +1,27 @@
+from ...engine.fix import After, Edit, Fix, Marker
+from .._places import distributed_optimizer
+
+_BUILD = distributed_optimizer("_build_model_and_main_param_groups")
+
+FIX = Fix(
+    name="fp32-shard-requires-grad",
+    symptom="With an fp32 parameter: `a view of a leaf Variable that requires grad is being used "
+    "in an in-place operation` at load, or `can't optimize a non-leaf Tensor` with CPU offload.",
+    cause="The optimizer's slice of an fp32 parameter stays attached to autograd, and two of the "
+    "loaders copy into it with autograd on.",
+    upstream="Repaired in 0.20.1.",
+    edits=(
+        Edit.of(
+            After(
+                _BUILD,
+                anchor="shard_model_param = model_param.view(-1)[...]",
+                code="shard_model_param = shard_model_param.detach()",
+            ),
+            unless=Marker(
+                _BUILD,
+                "shard_model_param = model_param.detach().view(-1)[...]",
+                inside="if model_param.type() == 'torch.cuda.FloatTensor': ...",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,32 @@
+from ...engine.fix import After, Edit, Fix, Marker, Place
+
+_LOAD = Place(
+    "megatron.core.optimizer.layer_wise_optimizer", "LayerWiseDistributedOptimizer.load_state_dict"
+)
+
+FIX = Fix(
+    name="layerwise-rejects-own-state",
+    symptom="With layer-wise Muon, loading the optimizer's own `state_dict()` dies with "
+    "`AttributeError: 'list' object has no attribute 'values'`.",
+    cause="Its `state_dict` gives a list, and its `load_state_dict` expects the dict of the "
+    "sharded formats.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        Edit(
+            changes=(
+                After(
+                    _LOAD,
+                    anchor="wrapped_state_dict = state_dict",
+                    code="""
+                        if isinstance(state_dict, list):
+                            wrapped_state_dict = dict(enumerate(state_dict))
+                    """,
+                ),
+            ),
+            unless=(
+                Marker(_LOAD, "wrapped_state_dict = ... if isinstance(state_dict, list) else ..."),
+                Marker.lacks(_LOAD),
+            ),
+        ),
+    ),
+)

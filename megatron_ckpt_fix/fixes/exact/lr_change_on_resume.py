@@ -1,0 +1,51 @@
+from ...engine.fix import Before, Edit, Fix, Place
+from .._places import (
+    GROUPS_PAIRED_IN_ORDER,
+    distributed_optimizer,
+    float16_optimizer,
+    fp32_optimizer,
+    scheduler,
+)
+
+
+def _agree(place: Place, saved: str, *anchors: str) -> Edit:
+    code = f"agree_on_rates(self, {saved})"
+    return Edit.of(
+        *(Before(place, at, code, ("exact.param_groups.agree_on_rates",)) for at in anchors)
+    )
+
+
+_NESTED = "state_dict[optimizer_key]['param_groups']"
+_FLAT = "state_dict['param_groups']"
+
+FIX = Fix(
+    name="lr-change-on-resume",
+    symptom="A new `lr` or `min_lr` is silently ignored on resume, even with "
+    "`override_opt_param_scheduler`. From 0.19.2: `KeyError` on a tuple, or `Could not find "
+    "parameter group`.",
+    cause="The saved groups replace the live ones, bounds included, and from 0.19.2 the bounds "
+    "are part of a group's identity. With the fix the override decides, and a rate that is "
+    "ignored gets a warning.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        Edit.of(
+            Before(
+                scheduler("__init__"),
+                anchor="self.step(0)",
+                code="""
+                    if self.override_opt_param_scheduler:
+                        keep_configured_rates(self.optimizer)
+                """,
+                uses=("exact.param_groups.keep_configured_rates",),
+            )
+        ),
+        _agree(
+            distributed_optimizer("load_state_dict"),
+            'state_dict["optimizer"]["param_groups"]',
+            "param_groups_map = {}",
+            GROUPS_PAIRED_IN_ORDER,
+        ),
+        _agree(float16_optimizer("load_state_dict"), _NESTED, f"{_NESTED} = ..."),
+        _agree(fp32_optimizer("load_state_dict"), _FLAT, f"{_FLAT} = ..."),
+    ),
+)

@@ -1,0 +1,37 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Replace
+from .._places import SETTER, hybrid_optimizer
+
+_UPDATE = hybrid_optimizer("_update_fp32_params_by_new_state")
+_INNER = "fp32_param = self.param_to_inner_param[param]"
+
+FIX = Fix(
+    name="offload-keyerror-without-precision-aware",
+    symptom="With CPU offload of fp32 parameters, or without the precision-aware optimizer: "
+    "`KeyError: tensor([...])` or `KeyError: 'master_param'` at load, or silent drift.",
+    cause="Loaded master weights are looked up in a map that leaves out whatever is fp32 "
+    "already, so they never reach those parameters' host copies.",
+    upstream="Repaired in 0.21.0, which forbids offload without the precision-aware optimizer.",
+    edits=(
+        Edit(
+            changes=(
+                Replace(_UPDATE, "fp32_param = self.param_to_fp32_param[param]", _INNER),
+                Replace(_UPDATE, "fp32_param = self.param_to_fp32_param.get(param)", _INNER),
+            ),
+            unless=(
+                Marker(_UPDATE, "inner_param = self.param_to_inner_param[param]"),
+                Marker(_UPDATE, "inner_param = self.param_to_inner_param.get(param, param)"),
+            ),
+        ),
+        Edit.of(
+            Before(
+                SETTER,
+                anchor="for key in dst_tensors: ...",
+                code="""
+                    # The gathered formats store an offloaded master weight once, as "param".
+                    tensors = {"master_param": tensors["param"], **tensors}
+                """,
+            ),
+            unless=Marker(SETTER, "source_key = 'param'"),
+        ),
+    ),
+)

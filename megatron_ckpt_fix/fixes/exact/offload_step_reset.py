@@ -1,0 +1,23 @@
+from ...engine.fix import Before, Edit, Fix, Marker
+from .._places import SETTER
+
+FIX = Fix(
+    name="offload-step-reset",
+    symptom="Silent. With CPU offload and `dp_reshardable`, the host's Adam resumes at step 1.",
+    cause="The load template's own step comes back with the loaded tensors, and overwrites the "
+    "step that was just restored from the parameter groups.",
+    upstream="Repaired in 0.21.0.",
+    edits=(
+        Edit.of(
+            Before(
+                SETTER,
+                anchor="for k, v in tensors.items(): ...",
+                code="""
+                    # The step is restored from the param groups; this one is the load template's.
+                    tensors = {k: v for k, v in tensors.items() if k != "step"}
+                """,
+            ),
+            unless=Marker(SETTER, "if k == 'step' or ...: continue"),
+        ),
+    ),
+)

@@ -1,0 +1,27 @@
+from ...engine.fix import Edit, Fix, Marker, Replace
+from .._places import distributed_optimizer, hybrid_optimizer
+
+FIX = Fix(
+    name="offload-weights-only-undone",
+    symptom="Silent. With CPU offload, the first update after a weights-only load puts weights "
+    "back at their initial values: all of them without the precision-aware optimizer, else the "
+    "fp32 ones.",
+    cause="`reload_model_params` refreshes only the copies that were made to gain precision, not "
+    "Megatron's master shards or the host copies of fp32 parameters.",
+    upstream="Repaired in 0.21.0.",
+    edits=(
+        Edit.of(
+            Replace(
+                distributed_optimizer("_copy_model_params_to_main_params"),
+                anchor="self.optimizer.update_fp32_param_by_new_param()",
+                code="refresh_offloaded_copies(self)",
+                uses=("exact.offload.refresh_offloaded_copies",),
+            ),
+            # This leaves the master shards stale, but comes with a ban on offloading those.
+            unless=Marker(
+                hybrid_optimizer("update_fp32_param_by_new_param"),
+                "if inner_param is not param: inner_param.copy_(param)",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,31 @@
+from ...engine.fix import Edit, Fix, Replace
+from .._places import distributed_optimizer
+
+_STATE = "{'state': state_dict_state, 'param_groups': state_dict_param_groups}"
+
+FIX = Fix(
+    name="optimizer-state-held-twice",
+    symptom="A job that fits in training runs out of memory at load, with Transformer Engine's "
+    "Adam or CPU offload.",
+    cause="To load its settings, the optimizer is handed its own state back. Transformer Engine "
+    "then copies the moments, and offload the master weights, while the load still holds the old.",
+    upstream="Present in 0.21.0. Megatron-Bridge 0.6.2 avoids it for plain fp32 moments.",
+    edits=(
+        Edit.of(
+            *(
+                Replace(
+                    distributed_optimizer("load_state_dict"),
+                    anchor=f"self.optimizer.load_state_dict({argument})",
+                    code="load_without_copying("
+                    "self.optimizer, state_dict_state, state_dict_param_groups)",
+                    uses=("exact.state_in_place.load_without_copying",),
+                    given=given,
+                )
+                for argument, given in (
+                    (_STATE, ""),
+                    ("optimizer_state_dict", f"optimizer_state_dict = {_STATE}"),
+                )
+            )
+        ),
+    ),
+)

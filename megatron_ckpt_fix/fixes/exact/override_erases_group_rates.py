@@ -1,0 +1,29 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Place
+from .._places import LM
+
+_LOAD = Place(LM, "load_checkpoint")
+_GROUPS = "for param_group in optimizer.param_groups: ..."
+
+FIX = Fix(
+    name="override-erases-group-rates",
+    symptom="Silent. In Megatron-LM, a resume with `--override-opt-param-scheduler` trains every "
+    "group at `--lr`, even those of `--decoupled-lr`.",
+    cause="After the load, the loop writes the base rate into each group that is not marked as "
+    "decoupled, and no group has that mark any more.",
+    upstream="Present from 0.20.1 to 0.21.0.",
+    needs=("lr-change-on-resume",),
+    edits=(
+        Edit.of(
+            Before(
+                _LOAD,
+                anchor="if param_group.get('is_decoupled_lr', False): ...",
+                code="""
+                    if getattr(optimizer, "keeps_configured_rates", False):
+                        break  # The load has left each group its own bounds.
+                """,
+                inside=_GROUPS,
+            ),
+            unless=Marker(_LOAD, "param_group['max_lr'] = max_lr", absent=True),
+        ),
+    ),
+)

@@ -1,0 +1,55 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Passage
+from .._places import BUCKET_SAVER, NO_BUCKET_FORMAT, distributed_optimizer
+
+_REFUSAL = "assert bucket_state, 'empty bucket encountered'"
+# Either shows that the tree has no way of its own to store such a share.
+_CANNOT_STORE = (
+    f"sharded_bucket_key = ...\n{_REFUSAL}",
+    "assert _is_trailing_padding_only_shard(..., ..., ...), ...",
+)
+
+FIX = Fix(
+    name="padding-only-shard",
+    symptom="With `dp_reshardable` and a small bucket: `AssertionError: empty bucket encountered` "
+    "at save, or on 0.21.0 a size mismatch or an `IndexError` at load.",
+    cause="A rank whose share of a bucket is all padding has nothing to store. The save refuses "
+    "that, and the load drops the empty share but goes on counting buckets as if it were there.",
+    upstream="0.21.0 repairs only the save.",
+    edits=(
+        Edit(
+            changes=(
+                Before(
+                    BUCKET_SAVER,
+                    anchor=_REFUSAL,
+                    code="""
+                        if data_parallel_rank * gbuf_local_numel >= gbuf_world_numel_unpadded:
+                            continue  # This rank holds only the padding at the end of the bucket.
+                    """,
+                ),
+            ),
+            unless=(Marker(BUCKET_SAVER, "if not bucket_state: ..."), NO_BUCKET_FORMAT),
+        ),
+        Edit.of(
+            *(
+                Before(
+                    BUCKET_SAVER,
+                    anchor="state = self.get_parameter_state_dp_reshardable()",
+                    code="refuse_shares_between_parameters(self)",
+                    uses=("exact.buckets.refuse_shares_between_parameters",),
+                    passages=(Passage(BUCKET_SAVER, (statements,)),),
+                )
+                for statements in _CANNOT_STORE
+            ),
+            unless=NO_BUCKET_FORMAT,
+        ),
+        Edit.of(
+            Before(
+                distributed_optimizer("load_parameter_state_from_dp_reshardable"),
+                anchor="for gbuf_idx, gbuf_range_maps in enumerate(self.gbuf_ranges): ...",
+                code="state_dict = with_empty_shares(self, state_dict)",
+                uses=("exact.buckets.with_empty_shares",),
+            ),
+            unless=NO_BUCKET_FORMAT,
+        ),
+    ),
+)

@@ -1,0 +1,59 @@
+from ...engine.fix import After, Before, Edit, Fix, Passage, Place
+from .._places import GROUPS_PAIRED_IN_ORDER, OPTIMIZER, distributed_optimizer
+
+_USES = ("exact.param_groups.saved_counterparts",)
+_LOAD = distributed_optimizer("load_state_dict")
+_REORDER = Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups")
+
+FIX = Fix(
+    name="param-groups-collide",
+    symptom="Silent. Two parameter groups, such as those of `decoupled_lr`, both resume with the "
+    "settings of the later one. On 0.13.1 a later pipeline stage may also swap its groups' weight "
+    "decays.",
+    cause="Saved groups are matched to live ones by a few keys, and groups that differ only in "
+    "other settings overwrite each other. The distributed optimizer of 0.13.1 pairs them by "
+    "position instead, with the groups of the first stage.",
+    upstream="0.19.2 adds the learning-rate and weight-decay overrides to those keys. Other "
+    "settings still collide in 0.21.0.",
+    edits=(
+        Edit.of(
+            After(
+                _LOAD,
+                anchor="for inner_param_group in inner_state_dict['param_groups']: ...",
+                code="""
+                    # Several groups may share an identifier.
+                    for index, saved in saved_counterparts(
+                        inner_state_dict["param_groups"], state_dict["optimizer"]["param_groups"]
+                    ).items():
+                        params = state_dict_param_groups[index]["params"]
+                        state_dict_param_groups[index] = {**saved, "params": params}
+                """,
+                uses=_USES,
+                passages=(Passage(_LOAD, ("param_groups_map[needed_groups] = param_group",)),),
+            ),
+            Before(
+                _LOAD,
+                anchor=GROUPS_PAIRED_IN_ORDER,
+                code="""
+                    # The saved groups may be another pipeline stage's, in another order.
+                    state_dict = with_groups_like(inner_state_dict["param_groups"], state_dict)
+                """,
+                uses=("exact.param_groups.with_groups_like",),
+            ),
+        ),
+        Edit.of(
+            Before(
+                _REORDER,
+                anchor="return final_groups",
+                code="""
+                    # Several groups may share an identifier.
+                    counterparts = saved_counterparts(current_groups, state_dict_groups)
+                    for index, saved in counterparts.items():
+                        final_groups[index] = {**saved, 'params': params_in_state_dict_order[index]}
+                """,
+                uses=_USES,
+                passages=(Passage(_REORDER, ("group = loaded_groups_map[key]",), ("group",)),),
+            )
+        ),
+    ),
+)

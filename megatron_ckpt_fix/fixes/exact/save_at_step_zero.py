@@ -1,0 +1,33 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Place, Replace
+from .._places import GATHER_STARTS, distributed_optimizer, float16_optimizer, fp32_optimizer
+
+
+def _keep_zero(place: Place, state: str) -> Edit:
+    store = f"{state}['common_step'] = step"
+    repaired = f"if step is not None:\n    {store}"
+    return Edit.of(Replace(place, f"if step: {store}", repaired), unless=Marker(place, repaired))
+
+
+FIX = Fix(
+    name="save-at-step-zero",
+    symptom="A save before the first update dies with `KeyError: 'exp_avg'` or `KeyError: "
+    "'master_param'`, or its resume with `KeyError: 'step'`.",
+    cause="The state does not exist yet, and a step of 0 is taken for no step. The sharded "
+    "formats get their state from `template-without-is-loading`.",
+    upstream="Present in 0.21.0, which keeps a step of 0.",
+    edits=(
+        Edit.of(
+            *(
+                Before(
+                    distributed_optimizer("get_parameter_state_dp_zero"),
+                    anchor=anchor,
+                    code="allocate_state(self)",
+                    uses=("exact.fresh_state.allocate_state",),
+                )
+                for anchor in GATHER_STARTS
+            )
+        ),
+        _keep_zero(float16_optimizer("sharded_state_dict"), "state_dict['optimizer']['state']"),
+        _keep_zero(fp32_optimizer("sharded_state_dict"), "state_dict['state']"),
+    ),
+)

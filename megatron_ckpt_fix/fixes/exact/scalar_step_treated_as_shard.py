@@ -1,0 +1,38 @@
+from ...engine.fix import After, Before, Edit, Fix, Marker
+from .._places import BUCKET_SAVER, NO_BUCKET_FORMAT, SETTER
+
+# Merely to skip it is no repair: it then lands in the common state, which is rank 0's.
+_KEPT_LOCAL = """
+    if key == 'step':
+        tensors[key] = LocalNonpersistentObject(tensors[key])
+        continue
+"""
+
+FIX = Fix(
+    name="scalar-step-treated-as-shard",
+    symptom="With torch's Adam or CPU offload: `KeyError: 'step'` at load, or "
+    "`AssertionError: (torch.Size([]), ...)` when `dp_reshardable` is saved.",
+    cause="Every tensor in a parameter's state is taken for a slice of that parameter, but "
+    "`step` is a scalar that travels in the parameter groups.",
+    upstream="The save is repaired in 0.16.1, the load in 0.21.0.",
+    edits=(
+        Edit(
+            changes=(
+                After(
+                    BUCKET_SAVER,
+                    anchor="tensors = bucket_state[bucket_params_idx]",
+                    code="tensors.pop('step', None)  # A scalar, saved with the param groups.",
+                ),
+            ),
+            unless=(Marker(BUCKET_SAVER, _KEPT_LOCAL), NO_BUCKET_FORMAT),
+        ),
+        Edit.of(
+            Before(
+                SETTER,
+                anchor="for key in dst_tensors: ...",
+                code='dst_tensors.pop("step", None)  # A scalar, restored from the param groups.',
+            ),
+            unless=Marker(SETTER, "if key == 'step': continue", "for key in dst_tensors: ..."),
+        ),
+    ),
+)

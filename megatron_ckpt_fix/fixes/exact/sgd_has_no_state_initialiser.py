@@ -1,0 +1,25 @@
+from ...engine.fix import Edit, Fix, Replace
+from .._places import float16_optimizer, fp32_optimizer
+
+FIX = Fix(
+    name="sgd-has-no-state-initialiser",
+    symptom="With SGD: `TypeError: 'NoneType' object is not callable` while the load template is "
+    "built.",
+    cause="SGD is given no function to allocate its state, and one is called regardless.",
+    upstream="Present in 0.21.0.",
+    edits=tuple(
+        Edit.of(
+            Replace(
+                place,
+                anchor="self.init_state_fn(self.optimizer, self.config)",
+                code="(self.init_state_fn or allocate_momentum)(self.optimizer, self.config)",
+                uses=("exact.fresh_state.allocate_momentum",),
+            )
+        )
+        for place in (
+            float16_optimizer("state_dict"),
+            float16_optimizer("sharded_state_dict"),
+            fp32_optimizer("sharded_state_dict"),
+        )
+    ),
+)

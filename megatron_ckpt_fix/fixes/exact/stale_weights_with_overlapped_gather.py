@@ -1,0 +1,31 @@
+from ...engine.fix import Before, Edit, Fix
+from .._places import GATHER_STARTS, distributed_optimizer
+
+_USES = ("exact.param_gather.finish_param_gather",)
+_FINISH = "finish_param_gather(self)"
+_GATHER = distributed_optimizer("get_parameter_state_dp_zero")
+
+FIX = Fix(
+    name="stale-weights-with-overlapped-gather",
+    symptom="Silent. With `overlap_param_gather` in a hand-written loop, the saved weights partly "
+    "lag one update behind.",
+    cause="Each rank updates its own share, and the all-gather waits for the next forward pass. "
+    "The fix gathers when the optimizer is saved; before a save of the weights alone, call "
+    "`start_param_sync(force_sync=True)`.",
+    upstream="Present in 0.21.0. The loops of Megatron-LM and Megatron-Bridge gather first.",
+    edits=(
+        Edit.of(
+            Before(
+                distributed_optimizer("sharded_state_dict"),
+                anchor="state_dict = self.state_dict()",
+                code=f"if not is_loading:\n    {_FINISH}",
+                uses=_USES,
+            )
+        ),
+        Edit.of(
+            Before(_GATHER, GATHER_STARTS[0], f"if not empty_data:\n    {_FINISH}", _USES),
+            # Up to 0.14.0 it has no `empty_data`, and no load calls it.
+            *(Before(_GATHER, anchor, _FINISH, _USES) for anchor in GATHER_STARTS),
+        ),
+    ),
+)

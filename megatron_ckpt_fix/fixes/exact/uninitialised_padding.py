@@ -1,0 +1,27 @@
+from ...engine.fix import After, Edit, Fix, Marker
+from .._places import BUCKET_SAVER, NO_BUCKET_FORMAT
+
+_FILLER = "pad_tensors = {{...: torch.{}(..., dtype=..., device=...) for k, v in ... if ...}}"
+
+FIX = Fix(
+    name="uninitialised-padding",
+    symptom="Harmless to a resume, but `dp_reshardable` checkpoints of equal states differ, and "
+    "may hold NaNs or stray memory.",
+    cause="The gaps between parameters are saved from `torch.empty`.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        Edit(
+            changes=(
+                After(
+                    BUCKET_SAVER,
+                    anchor=_FILLER.format("empty"),
+                    code="""
+                        for pad_tensor in pad_tensors.values():
+                            pad_tensor.zero_()
+                    """,
+                ),
+            ),
+            unless=(Marker(BUCKET_SAVER, _FILLER.format("zeros")), NO_BUCKET_FORMAT),
+        ),
+    ),
+)

@@ -1,0 +1,90 @@
+from ...engine.fix import Before, Edit, Fix, Marker, Place, Replace
+from .._places import SAVE, TORCH_STRATEGY
+from ._workers import watching_the_worker
+
+_STRATEGIES = "megatron.core.dist_checkpointing.strategies"
+_PROCESSES, _THREADS = (
+    Place(f"{_STRATEGIES}.filesystem_async", f"FileSystemWriterAsync.write_preloaded_data_{kind}")
+    for kind in ("multiproc", "multithread")
+)
+_FINALISER = Place(TORCH_STRATEGY, "TorchDistSaveShardedStrategy._get_save_and_finalize_callbacks")
+_FINALISE = "save_state_dict_async_finalize(*save_state_dict_ret)"
+_GATHERER = Place(f"{_STRATEGIES}.state_dict_saver", "save_state_dict_async_finalize")
+_RETRIEVE = "write_results = storage_writer.retrieve_write_results()"
+_ON_RANK_0 = "if torch.distributed.get_rank() == 0:\n    "
+_SAVE_CONFIG = """save_config(
+        CheckpointingConfig(sharded_strategy.backend, sharded_strategy.version),
+        checkpoint_dir,
+    )"""
+
+
+def _together(statement: str) -> Replace:
+    code = "with failing_together():\n    " + statement.replace("\n", "\n    ")
+    return Replace(SAVE, statement, code, ("collectives.failing_together",))
+
+
+FIX = Fix(
+    name="failed-writer-hangs",
+    symptom="A save hangs after a writer process has died, or after a write error on one rank, "
+    "such as `No space left on device`.",
+    cause="The ranks wait for writers without looking whether they live. Several writes raise on "
+    "one rank while the others wait in a collective.",
+    upstream="Partly present in 0.21.0, which leaves background writers to nvidia-resiliency-ext.",
+    edits=(
+        Edit.of(
+            Replace(
+                _PROCESSES,
+                anchor="count_queue.join()",
+                code="local_results_queue = collect_from_writers(p_list, local_results_queue)",
+                uses=("storage.writers.collect_from_writers",),
+            ),
+            unless=Marker.lacks(_PROCESSES),
+        ),
+        Edit.of(
+            Before(
+                _THREADS,
+                anchor="check_local_output(local_results_or_exc, local_proc_idx)",
+                code="""
+                    if isinstance(local_results_or_exc, Exception):
+                        write_results_or_exc = local_results_or_exc
+                        break
+                """,
+            ),
+            unless=Marker.lacks(_THREADS),
+        ),
+        *watching_the_worker(f"{_STRATEGIES}.async_utils", ("", "_persistent_")),
+        Edit.of(
+            Replace(
+                _FINALISER,
+                anchor=_FINALISE,
+                code=f"with index_failing_together(writer):\n    {_FINALISE}",
+                uses=("storage.writers.index_failing_together",),
+            ),
+            unless=Marker(_FINALISER, "save_state_dict_async_finalize(pending_save)"),
+        ),
+        Edit.of(
+            _together("common_strategy.save_common(state_dict, checkpoint_dir)"),
+            _together("save_common(state_dict, checkpoint_dir)"),
+            unless=Marker(SAVE, "sharded_state_dict['common_state'] = ..."),
+        ),
+        Edit.of(
+            _together(_ON_RANK_0 + "save_integrity_manifest(checkpoint_dir)"),
+            unless=Marker(SAVE, "def integrity_finalize_fn(): ...", absent=True),
+        ),
+        Edit.of(_together(_ON_RANK_0 + _SAVE_CONFIG)),
+        Edit(
+            (
+                Replace(
+                    _GATHERER,
+                    anchor=_RETRIEVE,
+                    code=f"with failing_together(dist_wrapper.group):\n    {_RETRIEVE}",
+                    uses=("collectives.failing_together",),
+                ),
+            ),
+            unless=(
+                Marker(_GATHERER, "if failures_occurred: raise CheckpointException(..., ...)"),
+                Marker.lacks(_GATHERER),
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,25 @@
+from ...engine.fix import After, Edit, Fix, Marker, Place
+from .._places import SAVE, SERIALIZATION
+
+FIX = Fix(
+    name="leftover-common-pt-wins",
+    symptom="Silent. After a save into the folder of an older release's checkpoint, the new "
+    "tensors load with the old iteration, arguments and scheduler.",
+    cause="From 0.19.2 the common state is stored with the tensors, but a `common.pt` is preferred "
+    "wherever there is one.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        Edit.of(
+            After(
+                Place(SERIALIZATION, "_legacy_common_state_exists"),
+                anchor="path = ...",
+                code="""
+                    if os.path.exists(path) and holds_common_state(checkpoint_dir):
+                        return False
+                """,
+                uses=("disk.unfinished.holds_common_state",),
+            ),
+            unless=Marker(SAVE, "sharded_state_dict['common_state'] = ...", absent=True),
+        ),
+    ),
+)

@@ -1,0 +1,21 @@
+from ...engine.fix import Edit, Fix, Marker, Place, Replace
+
+_READER = Place("megatron.core.dist_checkpointing.exchange_utils", "_load_pg_dist_cache")
+
+FIX = Fix(
+    name="plan-cache-read-unchecked",
+    symptom="Silent. A `pg_dist_*.pkl` of the optional plan cache can run any code.",
+    cause="It is read with plain `pickle.load`.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        Edit.of(
+            Replace(
+                _READER,
+                anchor="return pickle.load(f)",
+                code="return read_plan_cache(f)",
+                uses=("storage.single_files.read_plan_cache",),
+            ),
+            unless=Marker.lacks(_READER),
+        ),
+    ),
+)

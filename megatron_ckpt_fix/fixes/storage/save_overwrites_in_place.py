@@ -1,0 +1,135 @@
+import itertools
+
+from ...engine.fix import Before, Edit, Fix, Marker, Place, Replace
+from .._places import BRIDGE, COMMON_STRATEGY, CONFIG_READER, LM, SAVE
+from .async_save_shares_host_tensors import COPYING
+
+_VALIDATION = "megatron.core.dist_checkpointing.validation"
+_WRITE = "sharded_strategy.save(sharded_state_dict, checkpoint_dir)"
+_SCHEDULES = [
+    f"async_request = sharded_strategy.async_save(sharded_state_dict, checkpoint_dir{more})"
+    for more in ("", ", async_strategy")
+]
+_PREPROCESS = """sharded_state_dict, state_dict = save_preprocess(
+    sharded_state_dict, validate_access_integrity, preprocess_common_before_consistancy_check
+)"""
+_DISCARDING = "with discarding_on_error(checkpoint_dir):"
+
+
+def _block(head: str, *statements: str) -> str:
+    return "\n".join([head, *filter(None, statements)]).replace("\n", "\n    ")
+
+
+# A tree with a staging folder of its own moves that in one of the three passages that end a save,
+# and would move ours away with it. So each must be stock's, apart from what our other fixes add.
+_CONFIG = "if torch.distributed.get_rank() == 0:\n    save_config(..., checkpoint_dir)"
+_OURS = ("seal(..., ...)", "guarded_save.finish()")
+_FINALISERS = [
+    _block("def metadata_finalize_fn():", config, "torch.distributed.barrier()", *added)
+    for config in (_CONFIG, _block("with failing_together():", _CONFIG))
+    for count in range(len(_OURS) + 1)
+    for added in itertools.permutations(_OURS, count)
+]
+_SYNCHRONOUS_ENDS = [
+    _block("if not async_sharded_save:", _WRITE, "metadata_finalize_fn()", manifest, "return None")
+    for manifest in ("", "if verify_integrity: integrity_finalize_fn()")
+]
+_APPEND = "async_request.finalize_fns.append({}_finalize_fn)"
+_ASYNCHRONOUS_ENDS = [
+    "\n".join([schedule, _APPEND.format("metadata"), manifest, copying, "return async_request"])
+    for schedule in _SCHEDULES
+    for manifest in ("", f"if verify_integrity: {_APPEND.format('integrity')}")
+    for copying in ("", COPYING)
+]
+
+
+def _inserting(anchor: str, code: str, passages: list[str], uses: tuple[str, ...] = ()) -> Edit:
+    return Edit.of(*(Before(SAVE, anchor, code, uses, given=passage) for passage in passages))
+
+
+def _discarding(place: Place, statement: str, *unless: Marker) -> Edit:
+    """Where the statement is not found, the next save clears up: crash safety matters more."""
+    code = _block(_DISCARDING, statement)
+    change = Replace(place, statement, code, ("storage.leftovers.discarding_on_error",))
+    return Edit((change,), (Marker(place, statement, absent=True), *unless))
+
+
+def _refusing(place: Place, anchor: str, folder: str) -> Before:
+    return Before(
+        place, anchor, f"refuse_unfinished({folder})", ("storage.last_good.refuse_unfinished",)
+    )
+
+
+FIX = Fix(
+    name="save-overwrites-in-place",
+    symptom="A save that is killed, or fills the disk, destroys the checkpoint that it overwrites. "
+    "The mix of old and new may load silently. An unfinished save is reported as `not a "
+    "distributed checkpoint`, or taken for another format.",
+    cause="The save truncates the old files and writes into them one by one.",
+    upstream="Present in 0.21.0.",
+    edits=(
+        _inserting(
+            anchor="if content_metadata is not None: ...",
+            code="""
+                    staged_save = StagedSave(checkpoint_dir, sharded_strategy.backend)
+                    checkpoint_dir = staged_save.folder
+                """,
+            passages=_FINALISERS,
+            uses=("storage.save.StagedSave",),
+        ),
+        _inserting("return None", "staged_save.publish()", _SYNCHRONOUS_ENDS),
+        _inserting(
+            "return async_request", "staged_save.publish_after(async_request)", _ASYNCHRONOUS_ENDS
+        ),
+        Edit.of(
+            Before(
+                CONFIG_READER,
+                anchor="config_path = ...",
+                code="finish_interrupted_save(checkpoint_dir)",
+                uses=("disk.journal.finish_interrupted_save",),
+            )
+        ),
+        Edit.of(
+            _refusing(
+                Place(_VALIDATION, "verify_checkpoint"),
+                "if not check_is_distributed_checkpoint(checkpoint_dir): ...",
+                "checkpoint_dir",
+            ),
+            _refusing(
+                Place(_VALIDATION, "verify_checkpoint_and_load_strategy"),
+                "saved_config = maybe_load_config(checkpoint_dir)",
+                "checkpoint_dir",
+            ),
+        ),
+        *(
+            Edit.of(
+                _refusing(
+                    Place(module, "_get_checkpoint_format"),
+                    f"if dist_checkpointing.check_is_distributed_checkpoint({folder}): ...",
+                    folder,
+                )
+            )
+            for module, folder in ((LM, "checkpoint_name"), (BRIDGE, "checkpoint_path"))
+        ),
+        # Other fixes, if they are applied later, put lines of their own into this block.
+        _discarding(SAVE, _PREPROCESS, Marker(SAVE, _PREPROCESS, inside=f"{_DISCARDING} ...")),
+        *(
+            _discarding(SAVE, statement)
+            for statement in (
+                _WRITE,
+                "metadata_finalize_fn()",
+                "integrity_finalize_fn()",
+                *_SCHEDULES,
+            )
+        ),
+        *(
+            _discarding(
+                Place(COMMON_STRATEGY, f"{owner}save_common"),
+                f"{module}.save(common_state_dict, path)",
+                Marker(SAVE, f"{receiver}save_common(state_dict, checkpoint_dir)", absent=True),
+            )
+            for owner, receiver in (("", ""), ("TorchCommonSaveStrategy.", "common_strategy."))
+            for module in ("torch", "msc.torch")
+        ),
+    ),
+)

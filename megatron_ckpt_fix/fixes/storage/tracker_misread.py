@@ -1,0 +1,28 @@
+from ...engine.fix import Edit, Fix, Marker, Place, Replace
+from .._places import BRIDGE, LM
+
+
+def _reading(module: str, function: str, statement: str, is_optional: bool = False) -> Edit:
+    place, anchor = Place(module, function), statement.format("f.read().strip()")
+    code = statement.format("read_tracker(tracker_filename, f)")
+    return Edit.of(
+        Replace(place, anchor, code, ("storage.trackers.read_tracker",)),
+        unless=Marker(place, anchor, absent=True) if is_optional else None,
+    )
+
+
+FIX = Fix(
+    name="tracker-misread",
+    symptom="`ERROR: Invalid metadata file` and exit status 0, for a "
+    "`latest_checkpointed_iteration.txt` that is empty, garbled, or was saved by an editor with a "
+    "byte order mark.",
+    cause="The loops take anything but plain digits for an invalid file, and then exit as if all "
+    "were well.",
+    upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
+    edits=(
+        _reading(LM, "read_metadata", "metastring = {}"),
+        _reading(LM, "save_checkpoint", "prev_iteration = int({})", is_optional=True),
+        _reading(BRIDGE, "read_metadata", "metastring = {}"),
+        _reading(BRIDGE, "save_checkpoint", "previous_metadata = {}", is_optional=True),
+    ),
+)

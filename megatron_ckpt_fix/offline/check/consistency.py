@@ -1,0 +1,75 @@
+"""The tests of `check` that need only the index, the small objects and the folder's names."""
+
+from ...runtime.paths import COMMON, SIDECAR
+from ..reader import keys
+from ..reader.checkpoint import TRAIN_STATE, Checkpoint
+from ..reader.facts import RUN_CONFIG, Facts
+from ..reader.files import leftovers
+from ..reader.locate import LATEST_TRAIN_STATE, Location, iteration_in
+from .findings import Report, some_of
+
+_OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
+
+
+def check_folder(checkpoint: Checkpoint, report: Report) -> None:
+    if partial := [key for key, tensor in checkpoint.tensors.items() if not tensor.is_complete]:
+        report.add("incomplete-tensor", "Only a part is stored of", partial)
+    unused = leftovers(checkpoint)
+    if COMMON in unused:
+        unused.remove(COMMON)
+        report.add("leftover-common-state", f"{checkpoint.folder / COMMON} is not from this save")
+    if unused:
+        report.notes.append(f"No load reads these leftovers of other saves: {some_of(unused)}.")
+    if checkpoint.stored.lacks_sidecar:
+        report.notes.append(f"{SIDECAR} is missing, so a file from another save is not noticed.")
+
+
+def check_facts(checkpoint: Checkpoint, place: Location, facts: Facts, report: Report) -> None:
+    report.iteration = facts.iteration
+    if (named := iteration_in(place.name)) not in (None, facts.iteration):
+        report.notes.append(
+            f"The folder's name says {named}, but it holds iteration {facts.iteration}."
+        )
+    _check_files_of_the_loop(place, facts, report)
+    _check_optimizer_is_whole(checkpoint, facts, report)
+    if checkpoint.format == "torch_dist":  # In torch, a parameter without a gradient falls behind.
+        _check_steps(facts, report)
+
+
+def _check_files_of_the_loop(place: Location, facts: Facts, report: Report) -> None:
+    """Megatron-Bridge needs both. Megatron-LM has its arguments in the common state instead."""
+    paths = [place.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
+    signs = *paths, (place.parent or place.folder.parent) / LATEST_TRAIN_STATE
+    if facts.is_from_bridge and any(path.exists() for path in signs):
+        for path in paths:
+            if not path.exists():
+                report.add("damaged", f"{path} is missing")
+
+
+def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Report) -> None:
+    if any(map(keys.is_gathered_state, checkpoint.objects)):
+        return
+    states = {keys.role_of(key).state for key in checkpoint.tensors} - {""}
+    is_adam = any({"betas", "eps"} <= group.keys() for group in facts.groups)
+    if facts.format and not states:
+        report.add(
+            "optimizer-state-missing", f"It is saved as {facts.format}, but has no tensor of it"
+        )
+    elif is_adam and any(facts.steps) and (missing := {"exp_avg", "exp_avg_sq"} - states):
+        report.add("optimizer-state-missing", "Adam has made updates, but has no", missing)
+    elif not (states or facts.groups):
+        option = "--no-load-optim" if checkpoint.format == "torch_dist" else "weights_only=True"
+        report.notes.append(f"It holds no optimizer state, so a load needs {option}.")
+
+
+def _check_steps(facts: Facts, report: Report) -> None:
+    shown = ", ".join(f"{step:,.0f}" for step in facts.steps[:8])
+    if len(facts.steps) > 1:
+        report.add("steps-disagree", f"The optimizer's groups are at the steps {shown}")
+    if facts.iteration is None:
+        return
+    # Skipped updates leave the step behind.
+    lowest = 0.9 * facts.iteration - 1 - _OVERFLOWS_AT_START * facts.scales_loss
+    if not all(lowest <= step <= facts.iteration + 1 for step in facts.steps):
+        problem = f"The optimizer's step is {shown} at iteration {facts.iteration:,}"
+        report.add("step-far-from-iteration", problem)

@@ -1,0 +1,109 @@
+"""`inspect`: what a checkpoint holds."""
+
+from collections import Counter
+from typing import Any
+
+from ..runtime.paths import SHARD
+from .reader import keys
+from .reader.catalogue import Item
+from .reader.checkpoint import Checkpoint
+from .reader.facts import Facts, is_number, read_facts
+from .reader.files import open_complete
+from .reader.locate import locate
+from .workers import Team
+
+_AXES = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "virtual_pipeline": "virtual_pipeline_model_parallel_size",
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+    "expert_tensor": "expert_tensor_parallel_size",
+    "data": "data_parallel_size",
+}
+_BOUND_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_space")
+
+
+def summarise(given: str, team: Team) -> dict[str, Any]:
+    place = locate(given)
+    checkpoint = open_complete(place.folder, team)
+    facts = read_facts(checkpoint, place.name, team)
+
+    def names(item: Item) -> frozenset[str]:
+        return checkpoint.contents(item, checkpoint.open(item).archive).names
+
+    classes = team.map("Reading objects", names, sorted(checkpoint.pickled_items))
+    writers = {found[1] for item in checkpoint.items if (found := SHARD.match(item.file))}
+    layout = {axis: facts.settings.get(name) for axis, name in _AXES.items()}
+    optimizer = _optimizer(checkpoint, facts)
+    is_bound = optimizer and facts.format in _BOUND_TO_LAYOUT
+    return {
+        "path": str(place.folder),
+        "iteration": facts.iteration,
+        "format": checkpoint.format,
+        "sidecar": bool(checkpoint.stored.sidecar),
+        "optimizer": optimizer,
+        "layout": {axis: size for axis, size in layout.items() if is_number(size)},
+        "writing_ranks": len(writers) or 1,
+        "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
+        "bytes": _sizes(checkpoint),
+        "classes": sorted(checkpoint.index_names.union(*classes)),
+        "notes": [*place.notes, *filter(None, [facts.run_config_damage])],
+    }
+
+
+def list_tensors(given: str, pattern: str) -> dict[str, Any]:
+    folder = locate(given).folder
+    tensors = [
+        {
+            "key": key,
+            "dtype": tensor.dtype,
+            "shape": list(tensor.shape),
+            "chunks": len(tensor.chunks),
+            "bytes": sum(chunk.length for chunk in tensor.chunks),
+        }
+        for key, tensor in sorted(open_complete(folder, Team()).tensors.items())
+        if keys.matches(key, pattern)
+    ]
+    return {"path": str(folder), "tensors": tensors}
+
+
+def _optimizer(checkpoint: Checkpoint, facts: Facts) -> dict[str, Any] | None:
+    if not (facts.groups or any(map(keys.is_optimizer, checkpoint.tensors))):
+        return None
+    rates = (group.get("lr") for group in facts.groups)
+    return {
+        "kinds": sorted(set(map(_kind, facts.groups))),
+        "format": facts.format,
+        "steps": [int(step) if step == int(step) else step for step in facts.steps],
+        "learning_rates": sorted(set(filter(is_number, rates))),
+    }
+
+
+def _kind(group: dict[str, Any]) -> str:
+    """A checkpoint does not name its optimizer, but each one has settings of its own."""
+    if "betas" not in group:
+        is_muon = "dampening" not in group and {"momentum", "momentum_beta"} & group.keys()
+        kind = "Muon" if is_muon else "SGD" if "momentum" in group else "unknown"
+    elif "amsgrad" in group:
+        kind = "torch's AdamW" if group.get("decoupled_weight_decay", True) else "torch's Adam"
+    elif "eps" in group:
+        kind = "Adam" if "offload_fraction" in group else "FusedAdam"
+    else:
+        kind = "unknown"
+    return kind + " with CPU offload" * ("offload_fraction" in group)
+
+
+def _sizes(checkpoint: Checkpoint) -> dict[str, int]:
+    components = {key: keys.component_of(key) for key in checkpoint.tensors}
+    for key in checkpoint.objects:
+        is_known = keys.is_optimizer(key) or "_extra_state" in key
+        other = "random state" if key.startswith("rng_state") else "other"
+        components[key] = keys.component_of(key) if is_known else other
+    sizes: Counter[str] = Counter()
+    whole = {item.file: item for item in checkpoint.pickled_items if not SHARD.match(item.file)}
+    for item in checkpoint.items:
+        sizes[components.get(item.key, "other")] += item.length
+        if (holder := whole.get(item.file, item)) != item:  # As optimizer.pt holds the moments.
+            sizes[components[holder.key]] -= item.length
+    return dict(sizes.most_common())

@@ -1,0 +1,1 @@
+"""Finds the weight that each master weight belongs to."""

@@ -1,0 +1,63 @@
+"""The shape of a `dp_reshardable` bucket, told from its chunks.
+
+Each rank stores one chunk for its part of each parameter, and one for each gap. Parameters start
+at multiples of 64, so a gap never does, and ends at the next one at the latest.
+"""
+
+import bisect
+from collections import defaultdict
+
+from ...runtime.paths import SHARD
+from ..reader import keys
+from ..reader.arrays import Line
+from ..reader.catalogue import Item
+from ..reader.checkpoint import Checkpoint
+
+_ALIGNMENT = 64
+
+
+class Bucket:
+    def __init__(self, name: str, states: dict[str, Line]) -> None:
+        self.name, self.states = name, states
+        self.masters = states["param"]
+        self.weight_dtype = keys.role_of(self.masters.tensor.key).weight_dtype
+        self.size = self.masters.tensor.shape[0]
+        self.gaps: set[int] = set()  # By their start.
+        self.possible_gaps: set[int] = set()  # Or the end of a parameter that two ranks share.
+        self.ends = [chunk.offsets[0] + chunk.elements for chunk in self.masters.chunks]
+        self._sure_ends: list[int] = []
+        for before, chunk in zip(self.masters.chunks, self.masters.chunks[1:], strict=False):
+            start = chunk.offsets[0]
+            is_boundary = _writer(before) == _writer(chunk) or before.offsets[0] in self.gaps
+            if is_boundary:
+                self._sure_ends.append(start)
+            if 0 < start % _ALIGNMENT <= _ALIGNMENT - chunk.elements:
+                (self.gaps if is_boundary else self.possible_gaps).add(start)
+        self._sure_ends.append(self.size)
+
+    def room_at(self, start: int) -> int:
+        """The most elements that a parameter can have from there."""
+        return self._sure_ends[bisect.bisect_right(self._sure_ends, start)] - start
+
+    def end_of_chunk_at(self, position: int) -> int:
+        return self.ends[bisect.bisect_right(self.ends, position)]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def buckets_of(checkpoint: Checkpoint) -> list[Bucket]:
+    states: dict[str, dict[str, Line]] = defaultdict(dict)
+    for key, tensor in checkpoint.tensors.items():
+        role = keys.role_of(key)
+        if role.bucket and len(tensor.shape) == 1:
+            line = Line(checkpoint, tensor)
+            edges = [0, *(chunk.offsets[0] + chunk.elements for chunk in line.chunks)]
+            if edges == [*(chunk.offsets[0] for chunk in line.chunks), tensor.shape[0]]:
+                states[role.bucket][role.state] = line
+    return [Bucket(name, lines) for name, lines in states.items() if "param" in lines]
+
+
+def _writer(chunk: Item) -> str:
+    found = SHARD.match(chunk.file)
+    return found[1] if found else chunk.file

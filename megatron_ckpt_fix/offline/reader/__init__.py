@@ -1,0 +1,1 @@
+"""Opens a checkpoint, and hands out its index, objects and tensors."""

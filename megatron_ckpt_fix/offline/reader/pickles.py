@@ -1,0 +1,88 @@
+"""Unpickles without importing or calling anything: each name becomes an inert stand-in."""
+
+import contextlib
+import functools
+import io
+import pickle
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from ...runtime.disk.allowlist import dotted_name
+from ...runtime.errors import CheckpointFixError, Damaged
+from ..limits import in_proportion_to
+
+STORAGE = "(storage)"
+
+
+class StandIn:
+    """Remembers what the pickle gave it. A dict of state becomes its attributes."""
+
+    __slots__ = ("__dict__", "_arguments", "_entries", "_members", "_state")
+    dotted: ClassVar[str]
+    offset = None  # torch's MetadataIndex leaves this default out of its state.
+    _arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: object, **keywords: object) -> "StandIn":
+        self = object.__new__(cls)
+        self._arguments = (*arguments, keywords) if keywords else arguments
+        return self
+
+    def __call__(self, *arguments: object) -> "StandIn":
+        return _class_for("(call)")(self, *arguments)
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.__dict__ = state
+        else:
+            self._state = state
+
+    def append(self, member: object) -> None:
+        if not hasattr(self, "_members"):
+            self._members: list[object] = []
+        self._members.append(member)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        if not hasattr(self, "_entries"):
+            self._entries: dict[object, object] = {}
+        self._entries[key] = value
+
+    add = append
+
+
+def name_of(value: object) -> str:
+    """That of a stand-in class, or of an instance's class. Empty for anything else."""
+    kind = value if isinstance(value, type) else type(value)
+    return kind.dotted if issubclass(kind, StandIn) else ""
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, names: set[str]) -> None:
+        super().__init__(io.BytesIO(content), encoding="utf-8")
+        self._names = names
+
+    def find_class(self, module: str, name: str) -> Any:
+        dotted = dotted_name(module, name)
+        self._names.add(dotted)
+        return tuple if dotted == "torch.Size" else _class_for(dotted)
+
+    def persistent_load(self, saved: object) -> StandIn:
+        return _class_for(STORAGE)(saved)
+
+
+@contextlib.contextmanager
+def unpickled(content: bytes, where: object) -> Iterator[tuple[Any, set[str]]]:
+    """The value, and the names in it. Only for a worker. The block counts as part of the parse."""
+    with in_proportion_to(len(content), where):
+        try:
+            names: set[str] = set()
+            yield _Unpickler(content, names).load(), names
+        except (CheckpointFixError, MemoryError):
+            raise
+        except Exception as error:  # A garbled pickle can raise anything.
+            reason = f"{type(error).__name__}: {str(error)[:100]}"
+            raise Damaged(f"{where} is damaged: its pickle is garbled ({reason})") from None
+
+
+@functools.cache
+def _class_for(dotted: str) -> type[StandIn]:
+    return type("StandIn", (StandIn,), {"dotted": dotted, "__slots__": ()})

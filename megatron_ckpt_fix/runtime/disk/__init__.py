@@ -1,0 +1,1 @@
+"""The formats of a checkpoint's files. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Helpers of the `storage` tier: crash-safe saves and checked loads."""

@@ -1,0 +1,84 @@
+"""A `torch_dist` checkpoint on disk with its index. Whatever it hands out has been checked."""
+
+import contextlib
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..disk.checked_files import CheckedFolder, check_config
+from ..disk.index import check_chunks, check_files, check_index, file_sizes
+from ..disk.torch_zip import Archive
+from ..errors import CheckpointFixError, Damaged, typed_like
+from ..paths import COMMON, INDEX
+from .safe_pickle.unpickling import load_pickle
+
+
+class IndexedFolder(CheckedFolder):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.cache_index = False
+        self._held_index: bytes | None = None
+
+    def hold_index(self) -> None:
+        """Reads it now, to be parsed when it is needed."""
+        if "index" not in vars(self):
+            self._held_index = self.read(INDEX)
+
+    @functools.cached_property
+    def index(self) -> Any:
+        content, self._held_index = self._held_index or self.read(INDEX), None
+        parse = _parse_index_once if self.cache_index else _parse_index
+        # A copy, since a later save puts its own places into the index that was loaded.
+        return copy.copy(parse(content, self.folder / INDEX, bool(self.sidecar)))
+
+    def check_chunks(self, keys: Iterable[Any]) -> None:
+        """Only of those tensors, since a flaw in another would not change what is loaded."""
+        entries = self.index.state_dict_metadata
+        for key in () if self.sidecar else keys:
+            entry = entries.get(key)
+            if hasattr(entry, "chunks"):
+                check_chunks(key, entry.size, entry.chunks, self.folder / INDEX)
+
+    def items(self, keys: Iterable[Any]) -> Iterator[tuple[Any, Archive]]:
+        """The archive of each key of the index's `storage_data`, in the order of the files."""
+        by_file = defaultdict(list)
+        for key in keys:
+            place = self.index.storage_data[key]
+            by_file[str(place.relative_path)].append((place.offset, place.length, key))
+        for name, places in by_file.items():
+            with contextlib.closing(self.open(name)) as file:
+                for offset, length, key in sorted(places, key=lambda place: place[0]):
+                    yield key, file.archive(offset, offset + length)
+
+    def verify(self, budget: int) -> bool:
+        """Raises if it is not whole. False if it has more bytes than that, which were not read."""
+        check_config(self.folder)
+        check_files(self.index, self.folder)
+        self.check_chunks(self.index.state_dict_metadata)
+        if not any(key.startswith("common_state/") for key in self.index.state_dict_metadata):
+            with self.archive(COMMON) as archive:
+                archive.verify()
+        if sum(file_sizes(self.index).values()) > budget:
+            return False
+        for _, archive in self.items(self.index.storage_data):
+            archive.verify()
+        return True
+
+
+def _parse_index(content: bytes, path: Path, is_verified: bool) -> Any:
+    try:
+        index = load_pickle(content, path)
+    except CheckpointFixError:
+        raise
+    except Exception as error:  # A garbled pickle can raise anything.
+        damage = Damaged(f"{path} is damaged, or from a newer release ({error!r})")
+        raise typed_like(damage, error) from error
+    if not is_verified:
+        check_index(index, path)
+    return index
+
+
+_parse_index_once = functools.lru_cache(maxsize=1)(_parse_index)

@@ -1,0 +1,300 @@
+"""Megatron's loads of a `torch_dist` checkpoint, through the checks and the restricted loader.
+
+A load, on every rank:
+
+1. `load_begun` notes the folder's files, and reads the index and the common state. In one small
+   collective the ranks then learn whether any has failed.
+2. `load_continued` lists the keys from that same index, if the load is strict.
+3. Under `refusals_shared`, a `CheckedReader` reads this rank's items and looks at the files again.
+   Another small collective follows each such read.
+"""
+
+import contextlib
+import contextvars
+import copy
+import functools
+import io
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+
+from ..collectives import failing_together, rank
+from ..disk.checked_files import check_config, open_file
+from ..disk.journal import finish_interrupted_save
+from ..disk.overwrites import Watch
+from ..disk.pickle_scan import OLD_FORMAT
+from ..disk.torch_zip import Archive
+from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
+from ..log import warn
+from ..paths import COMMON, COMMON_KEY, CONFIG, INDEX, SIDECAR, AnyPath, is_local
+from . import patched_reader
+from .indexed_folder import IndexedFolder
+from .load_context import FIX, LoadContext, explained
+from .safe_pickle.trust import refusal, untrusted
+from .safe_pickle.unpickling import load_archive, names_in_extra_state
+from .single_files import read_torch_file
+from .tensor_reader import read_items
+
+_TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
+# The first passes a load's reading from step to step. The second is set only within a step.
+_begun: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar("begun", default=None)
+_current: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar(
+    "current", default=None
+)
+_sharing: contextvars.ContextVar[Any] = contextvars.ContextVar(
+    "sharing", default=contextlib.nullcontext
+)
+
+
+class CheckedReader(FileSystemReader):
+    def __new__(cls, checkpoint: AnyPath | None = None, cache_metadata: bool = False) -> Any:
+        """Megatron-Bridge asks Megatron for the reader of its other formats too."""
+        if checkpoint is None or _joined(checkpoint) or _is_megatrons(checkpoint):
+            return super().__new__(cls)
+        return _stock_reader(checkpoint)
+
+    def __init__(self, checkpoint: AnyPath, cache_metadata: bool = False) -> None:
+        super().__init__(os.fspath(checkpoint))
+        self._cache_metadata = cache_metadata
+        _warn_of_other_class()
+        self._open(checkpoint)
+
+    def reset(self, checkpoint_id: AnyPath | None = None) -> None:
+        super().reset(checkpoint_id)
+        if checkpoint_id:
+            self._open(checkpoint_id)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        if patched_reader.reads_index_itself():
+            return super().read_metadata(*args, **kwargs)
+        saved = getattr(self._index, "storage_meta", None)
+        self._index.storage_meta = copy.copy(saved) or StorageMeta()
+        self._index.storage_meta.load_id = self.load_id
+        return self._index
+
+    def read_data(self, plan: Any, planner: Any) -> "torch.futures.Future[None]":
+        with _sharing.get()(), self._reading.explained():
+            self._read(plan, planner)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _open(self, checkpoint: AnyPath) -> None:
+        """Now, since torch would take an error in `read_metadata` for a file that is absent."""
+        try:
+            self._reading = _joined(checkpoint) or LoadContext(checkpoint)
+            with self._reading.explained():
+                self._reading.stored.cache_index = self._cache_metadata
+                self._index = copy.copy(self._reading.stored.index)
+        except CheckpointFixError as error:
+            raise _as_torchs(error, error) from error.__cause__
+
+    def _read(self, plan: Any, planner: Any) -> None:
+        stored, watch = self._reading.stored, self._reading.watch
+        known = self.storage_data or stored.index.storage_data
+        keys = [request.storage_index for request in plan.items]
+        places = {key: known[key] for key in keys if key in known}
+        # Also those that have no item in the plan, since their chunk may have moved away.
+        stored.check_chunks({*getattr(planner, "state_dict", ()), *(key.fqn for key in keys)})
+        watch.note({str(place.relative_path) for place in places.values()})
+        if not patched_reader.reads_data_itself(planner, places):
+            read_items(stored, plan.items, planner, functools.partial(_place, planner))
+            self._reading.require_one_save()
+            return
+        patched_reader.verify_items(stored, places)
+        theirs = planner.load_bytes if patched_reader.loads_objects_itself(planner) else None
+        load_bytes = functools.partial(_load_bytes, planner, theirs, stored.folder)
+        with patched_reader.loading_bytes_with(planner, load_bytes):
+            super().read_data(plan, planner).wait()
+        if watch.has_changed():  # The sidecar does not vouch for this second reading.
+            raise watch.changed_error()
+
+
+@contextlib.contextmanager
+def load_begun(
+    checkpoint: AnyPath, strategy: Any, validating: bool, group: Any = None
+) -> Iterator[None]:
+    """Around the read of the common state."""
+    _begun.set(None)
+    if not is_local(checkpoint):
+        yield
+        return
+    with _sharing_for(strategy, validating, group)():
+        reading = LoadContext(checkpoint)
+        reading.begin_load()
+        with _setting(_current, reading):
+            yield
+    _begun.set(reading)
+
+
+def load_continued() -> contextlib.AbstractContextManager[None]:
+    return _setting(_current, _begun.get())
+
+
+@contextlib.contextmanager
+def refusals_shared(strategy: Any, validating: bool, group: Any = None) -> Iterator[None]:
+    """Ranks read different items. Where they load together, what one refuses they all do."""
+    try:
+        with load_continued(), _setting(_sharing, _sharing_for(strategy, validating, group)):
+            yield
+    except CheckpointException as wrapped:
+        for error, _ in wrapped.failures.values():
+            if isinstance(error, CheckpointFixError):
+                raise typed_like(error, wrapped) from error.__cause__
+        raise
+    finally:
+        _begun.set(None)
+
+
+def refuse_damaged_config(checkpoint: AnyPath) -> None:
+    if is_local(checkpoint) and os.path.exists(os.path.join(checkpoint, CONFIG)):
+        watch = Watch(checkpoint)
+        watch.note([CONFIG, SIDECAR])
+        with explained(watch.path):
+            try:
+                check_config(watch.path)
+            except Damaged:
+                if not watch.has_changed():
+                    raise
+                finish_interrupted_save(checkpoint)  # No other rank would hear of a refusal here.
+
+
+def read_common_file(checkpoint: AnyPath) -> Any:
+    reading = _for_common_state(checkpoint)
+    with reading.explained():
+        if not (path := reading.stored.folder / COMMON).exists():
+            raise typed_like(Damaged(f"Common file {path} does not exist"), megatrons_error())
+        if _is_in_old_format(reading.stored):
+            return read_torch_file(path)
+        with reading.stored.archive(COMMON) as archive:
+            return load_archive(archive)
+
+
+def read_common_item(checkpoint: AnyPath, key: str, cache_metadata: bool = False) -> Any:
+    reading = _for_common_state(checkpoint)
+    stored, wanted = reading.stored, MetadataIndex(key)
+    stored.cache_index = cache_metadata
+    try:
+        with reading.explained():
+            if (place := stored.index.storage_data.get(wanted)) is None:
+                folder = stored.folder
+                raise Damaged(f"{folder / COMMON} is missing, and {folder / INDEX} has no {key}")
+            reading.watch.note([str(place.relative_path)])
+            (values,) = [_load_object(key, item) for _, item in stored.items([wanted])]
+    except CheckpointFixError as error:
+        raise _as_torchs(error) from error.__cause__
+    return values[0]
+
+
+def _for_common_state(checkpoint: AnyPath) -> LoadContext:
+    reading = _joined(checkpoint) or LoadContext(checkpoint)
+    if reading.stored.lacks_sidecar:
+        path = reading.stored.folder / SIDECAR
+        warn(f"{path} is missing, so a file from another save would not be noticed")
+    return reading
+
+
+def _joined(checkpoint: AnyPath) -> LoadContext | None:
+    """That of the load under way, if it is of this folder."""
+    reading = _current.get()
+    return reading if reading and reading.given == os.path.abspath(checkpoint) else None
+
+
+def _sharing_for(strategy: Any, validating: bool, group: Any) -> Any:
+    if validating:
+        return functools.partial(failing_together, group)
+    if hasattr(strategy, "parallelization_group"):
+        return functools.partial(failing_together, strategy.parallelization_group)
+    return contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _as_torchs(error: CheckpointFixError, *others: object) -> CheckpointFixError:
+    """torch raises this for whatever fails in its `load`."""
+    failures: Any = {rank(): (error, traceback.StackSummary())}
+    return typed_like(error, CheckpointException("", failures), *others)
+
+
+def _is_megatrons(checkpoint: AnyPath) -> bool:
+    config = Path(checkpoint, CONFIG)
+    if not (is_local(checkpoint) and os.path.isfile(config)):
+        return False
+    try:
+        return "sharded_backend" in json.loads(config.read_bytes())
+    except (OSError, ValueError, TypeError, RecursionError):  # Damage must not end the checks.
+        return True
+
+
+def _stock_reader(checkpoint: AnyPath) -> Any:
+    strategy = sys.modules.get(_TORCH_STRATEGY)
+    feature = getattr(strategy, "MultiStorageClientFeature", None)
+    if feature and feature.is_enabled():
+        reader = feature.import_package().torch.MultiStorageFileSystemReader
+        return reader(checkpoint, thread_count=2)
+    return getattr(strategy, "FileSystemReader", FileSystemReader)(checkpoint)
+
+
+def _warn_of_other_class() -> None:
+    for name in ("FileSystemReader", "CachedMetadataFileSystemReader"):
+        found = getattr(sys.modules.get(_TORCH_STRATEGY), name, FileSystemReader)
+        home = getattr(found, "__module__", "")
+        if found and not home.startswith(("torch.", "megatron.core.", "nvidia_resiliency_ext.")):
+            _warn_once(f"{found!r} has replaced Megatron's {name}, but is not used for torch_dist")
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warn(f"{problem}. {way_to_stock(FIX)}")
+
+
+def _is_in_old_format(stored: IndexedFolder) -> bool:
+    """That has no checksums, so no sidecar lists it."""
+    if stored.sidecar and COMMON in stored.sidecar.files:
+        return False
+    with open_file(stored.folder / COMMON) as file:
+        return bool(file.read(len(OLD_FORMAT)) == OLD_FORMAT)
+
+
+def _load_object(key: str, archive: Archive) -> Any:
+    value = load_archive(archive, to_cpu=False, placeholders=key == COMMON_KEY)
+    if "_extra_state" in key and (names := untrusted(names_in_extra_state(value))):
+        raise refusal(archive.name, names)
+    return value
+
+
+def _place(planner: Any, request: Any, archive: Archive) -> None:
+    """In place of torch's `load_bytes`, which unpickles without restriction."""
+    key, value = request.dest_index.fqn, _load_object(request.storage_index.fqn, archive)
+    if planner.flatten_state_dict:
+        set_element(planner.original_state_dict, planner.mappings[key], value)
+    else:
+        planner.state_dict[key] = value
+
+
+def _load_bytes(planner: Any, theirs: Any, folder: Path, request: Any, value: io.BytesIO) -> None:
+    archive = Archive(value, value.seek(0, os.SEEK_END))
+    archive.name = f"{request.storage_index.fqn} in {folder}"
+    if not theirs:
+        _place(planner, request, archive)
+        return
+    _load_object(request.storage_index.fqn, archive)  # Only to refuse what is not trusted.
+    value.seek(0)
+    theirs(request, value)

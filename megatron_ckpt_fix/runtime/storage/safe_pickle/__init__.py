@@ -1,0 +1,1 @@
+"""Loads pickles without importing or calling anything that is not trusted."""

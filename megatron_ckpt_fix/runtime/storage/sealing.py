@@ -1,0 +1,56 @@
+"""Writes the sidecar at the end of a save. Each rank describes the files that it wrote."""
+
+import contextlib
+import pickle
+from pathlib import Path
+
+from ..collectives import broadcast_from_rank_0, failing_together, gather_to_rank_0
+from ..disk import sidecar
+from ..disk.index import file_sizes
+from ..disk.permissions import are_replaceable
+from ..errors import Damaged
+from ..paths import COMMON, CONFIG, INDEX, SHARD, SIDECAR, AnyPath, is_local
+from .shard_owners import scatter_file_names
+
+
+def seal(checkpoint: AnyPath, backend: str) -> None:
+    if not is_local(checkpoint) or backend != "torch_dist":
+        return
+    folder = Path(checkpoint)
+    # Sealing replaces metadata.json. A tree that stages its own saves may have moved it by now.
+    if broadcast_from_rank_0(
+        lambda: (folder / CONFIG).exists() and are_replaceable(folder, [CONFIG])
+    ):
+        names = [n for n in scatter_file_names(folder) if n in (INDEX, COMMON) or SHARD.search(n)]
+        seal_files(folder, names)
+
+
+def seal_files(folder: Path, names: list[str]) -> None:
+    """Takes those that this rank wrote."""
+    entries = {}
+    with failing_together():
+        for name in names:
+            # An older save's broken leftover gets no entry, so no load will accept it.
+            with contextlib.suppress(Damaged):
+                entries[name] = sidecar.describe(folder / name)
+    parts = gather_to_rank_0(entries)
+    broadcast_from_rank_0(lambda: _write(folder, parts))
+
+
+def reseal_index(checkpoint: AnyPath) -> None:
+    """For when Megatron itself has rewritten the index."""
+    folder = Path(checkpoint)
+    if sidecar.is_expected(folder) and (folder / SIDECAR).exists():
+        files = sidecar.Sidecar(folder).files
+        sidecar.write(folder, files | {INDEX: sidecar.describe(folder / INDEX)})
+
+
+def _write(folder: Path, parts: list[dict[str, sidecar.Entry]]) -> None:
+    if all(parts[1:]) or _sees_every_shard(folder):
+        sidecar.write(folder, {name: entry for part in parts for name, entry in part.items()})
+
+
+def _sees_every_shard(folder: Path) -> bool:
+    """A rank without files may have had nothing to write, or may have a disk of its own."""
+    index = pickle.loads((folder / INDEX).read_bytes())  # This rank has just written it.
+    return all((folder / name).exists() for name in file_sizes(index))

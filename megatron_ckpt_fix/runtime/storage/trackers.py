@@ -1,0 +1,46 @@
+"""The loops' tracker file, and a load path that leads to no checkpoint."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..disk.tracker import parse_tracker
+from ..disk.unfinished import names_in_folder
+from ..log import warn
+from ..paths import CONFIG, STAGING, TRACKER, AnyPath, is_local
+from .last_good import naming_alternative, refuse_unfinished
+
+_LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
+
+
+def read_tracker(path: AnyPath, opened: Any) -> str:
+    """An iteration or `release`, however an editor or a shell has stored it."""
+    if not is_local(path):
+        return str(opened.read().strip())
+    with naming_alternative(Path(os.path.abspath(path)).parent, fix="tracker-misread"):
+        return parse_tracker(Path(path))
+
+
+def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | None) -> None:
+    """For a load path in which the loop has found no checkpoint."""
+    if not load or not is_local(load):
+        return
+    folder, outcome = Path(load), "training starts from scratch, or from a pretrained checkpoint"
+    names = names_in_folder(folder)
+    iterations = [name for name in names if re.fullmatch(r"iter_\d+", name)]
+    if (iterations and step) or _LOADED_WITHOUT_TRACKER.intersection(names):
+        return
+    if iterations:
+        warn(
+            f"{load} holds {iterations[-1]} but no {TRACKER}, so {outcome}. Write that file, or "
+            "remove the iteration if it is a first save that did not finish"
+        )
+    elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:
+        refuse_unfinished(folder)
+    elif re.fullmatch(r"iter_\d+", folder.name) and names:
+        warn(f"{load} is one iteration, so {outcome}. Load its parent folder, with a ckpt_step")
+    # A first launch loads from where it will save.
+    elif not save or os.path.realpath(load) != os.path.realpath(save):
+        state = "holds no checkpoint" if os.path.exists(folder) else "does not exist"
+        warn(f"the load path {load} {state}, so {outcome}")
