@@ -50,7 +50,7 @@ def matrix(session: nox.Session) -> None:
                 shutil.copy(report, Path(kept, "report.json"))
             tests = ["pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"]
             if release not in os.environ.get("TESTS_ON", release).split():
-                tests = ["pytest", "-q", "tests/test_selftest.py", _CHECK_OF_SCENARIOS]
+                tests = ["pytest", "-q", "tests/selftest/test_selftest.py", _CHECK_OF_SCENARIOS]
             session.run(*tests, env=env | {"KEPT_BY_SELFTEST": kept})
 
 
@@ -82,10 +82,10 @@ def loops(session: nox.Session) -> None:
 
 @nox.session(python="3.12", venv_backend="micromamba", venv_params=_CONDA_FORGE, default=False)
 def old_torch(session: nox.Session) -> None:
-    """`make old-torch`: tests/plain without Megatron, on a torch that has the stale state dict."""
+    """`make old-torch`: tests/pytorch without Megatron, on a torch with the stale state dict."""
     session.conda_install(releases.OLD_TORCH, "numpy", channel="conda-forge")
     session.install("pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", ".")
-    session.run("pytest", "-q", "-n2", "tests/plain")
+    session.run("pytest", "-q", "-n2", "tests/pytorch")
 
 
 @nox.session(python=False, default=False)
@@ -117,7 +117,7 @@ def faults(session: nox.Session) -> None:
     """`make faults`: the whole fault campaign, of which the matrix runs a sample."""
     for release, python, base in _environments(session, session.posargs or releases.WITH_SERIES):
         session.log(f"megatron-core {release}")
-        command = "-m", "pytest", "-qs", "tests/test_faults.py", "--all-faults"
+        command = "-m", "pytest", "-qs", "tests/fixes/storage/test_faults.py", "--all-faults"
         session.run(python, *command, env=_path(*base))
 
 

@@ -49,7 +49,7 @@ IN_LOOPS = {
     "legacy-ckpt-step-ignored": ("0.17.1", "0.21.0"),
     "override-erases-group-rates": ("0.20.1", "999"),
     "resiliency-worker-hangs": ("999", "999"),  # Its witness is in test_faults.py.
-    "fsdp2-stale-state-dict": ("999", "999"),  # torch's: see tests/plain.
+    "fsdp2-stale-state-dict": ("999", "999"),  # torch's: see tests/pytorch.
     "train-state-read-unchecked": ("0.20.1", "999"),
     "tracker-written-in-place": ("0.17.1", "999"),
     "tracker-misread": ("0.17.1", "999"),
@@ -176,6 +176,7 @@ def in_job(module, *functions, adam="fused", ranks=1, path=()):
         for function in functions
         for disable in ("all", "")
     }
-    found = probe("in_job.py", adam, module, json.dumps(calls), path=[TESTS, *path], **ENVIRONMENT)
+    path = [Path(sys.modules[module].__file__).parent, TESTS, *path]
+    found = probe("in_job.py", adam, module, json.dumps(calls), path=path, **ENVIRONMENT)
     first = {label: each[0] if isinstance(each, list) else each for label, each in found.items()}
     return {f.__name__: (first[f"{f.__name__} all"], first[f"{f.__name__} "]) for f in functions}
