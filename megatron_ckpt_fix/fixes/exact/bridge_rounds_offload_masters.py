@@ -5,11 +5,13 @@ _SETUP = Place("megatron.bridge.training.setup", "setup")
 
 FIX = Fix(
     name="bridge-rounds-offload-masters",
+    title="Keep the restored master weights when Bridge resumes",
     symptom="Silent. With CPU offload, Megatron-Bridge resumes with master weights rounded to "
     "bf16.",
     cause="After every load, Bridge rebuilds the fp32 masters from the model's weights. That is "
     "meant for a load of weights alone, and discards the masters that a full resume has restored.",
     upstream="In Megatron-Bridge 0.6.2. Repaired in 0.8.0.",
+    shown_by="test_the_rounding_fix_is_needed",
     edits=(
         Edit(
             changes=(

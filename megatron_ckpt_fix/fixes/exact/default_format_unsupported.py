@@ -26,11 +26,13 @@ _NEVER_FLATTENS = Passage(
 
 FIX = Fix(
     name="default-format-unsupported",
+    title="Default to an optimizer format that can be saved and loaded",
     symptom="Without `distrib_optim_sharding_type` in the metadata: `CheckpointingException: "
     "ShardedTensor.flattened_range is not supported` at save or load.",
     cause="The default is still `fully_sharded_model_space`, which needs a feature that has been "
     "removed. The fix defaults to `fully_reshardable`, and refuses the old format by name.",
     upstream="Present in 0.21.0. 0.15.3 supports the format, with the NumPy 1 that it requires.",
+    shown_by="native-default-format",
     edits=(
         Edit.of(
             After(

@@ -4,11 +4,13 @@ _RESET = Place("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.res
 
 FIX = Fix(
     name="fsdp2-stale-state-dict",
+    title="Keep an FSDP2 shard's storage if it is already padded",
     symptom="Silent. Under FSDP2, a `state_dict()` that was taken before the first forward pass "
     "keeps the initial values of the last rank's shard, so every save of it writes old weights.",
     cause="A shard that does not divide evenly is padded again at the first forward pass, into new "
     "memory, although it is padded already.",
     upstream="A fault of torch, not of Megatron. Present in torch 2.8.0, and not in 2.13.0.",
+    shown_by="test_the_fix",
     edits=(
         Edit(
             changes=(

@@ -35,11 +35,13 @@ _CHECK = """
 
 FIX = Fix(
     name="fully-reshardable-shifted-state",
+    title="Save fully_reshardable state from the right buffer offsets",
     symptom="Silent, apart from `param range exceeds unpadded buffer` at save. With "
     "`fully_reshardable` and several buckets, the loss jumps after a resume.",
     cause="The buckets are joined without their padding, but cut at offsets that include it. "
     "The damage is on disk, so the load of such a checkpoint is refused.",
     upstream="The save is repaired in 0.20.1. No release notices a damaged checkpoint.",
+    shown_by="buckets-fully",
     edits=(
         Edit(
             changes=(

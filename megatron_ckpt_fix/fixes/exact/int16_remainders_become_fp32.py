@@ -3,11 +3,13 @@ from .._places import SETTER
 
 FIX = Fix(
     name="int16-remainders-become-fp32",
+    title="Cast master weight remainders back to int16 on load",
     symptom="With the precision-aware optimizer and any format but `dp_reshardable`: "
     "`AssertionError` in Transformer Engine's `set_scaled_state` at load.",
     cause="The master weights' int16 low halves are gathered into fp32 buffers, and never cast "
     "back.",
     upstream="Present in 0.21.0.",
+    shown_by="precise-fully",
     edits=(
         Edit.of(
             Before(

@@ -6,11 +6,13 @@ _LOAD = Place(
 
 FIX = Fix(
     name="layerwise-rejects-own-state",
+    title="Let the layer-wise optimizer load its own state dict",
     symptom="With layer-wise Muon, loading the optimizer's own `state_dict()` dies with "
     "`AttributeError: 'list' object has no attribute 'values'`.",
     cause="Its `state_dict` gives a list, and its `load_state_dict` expects the dict of the "
     "sharded formats.",
     upstream="Present in 0.21.0.",
+    shown_by="test_the_layerwise_optimizer_loads_its_own_state",
     edits=(
         Edit(
             changes=(

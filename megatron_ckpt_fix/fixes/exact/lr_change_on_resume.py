@@ -20,6 +20,7 @@ _FLAT = "state_dict['param_groups']"
 
 FIX = Fix(
     name="lr-change-on-resume",
+    title="Honour a new learning rate when the scheduler is overridden",
     symptom="A new `lr` or `min_lr` is silently ignored on resume, even with "
     "`override_opt_param_scheduler`. From 0.19.2: `KeyError` on a tuple, or `Could not find "
     "parameter group`.",
@@ -27,6 +28,7 @@ FIX = Fix(
     "are part of a group's identity. With the fix the override decides, and a rate that is "
     "ignored gets a warning.",
     upstream="Present in 0.21.0.",
+    shown_by="new-lr",
     edits=(
         Edit.of(
             Before(

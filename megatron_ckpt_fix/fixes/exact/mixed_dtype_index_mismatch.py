@@ -18,11 +18,13 @@ _FP32_FIRST = Passage(
 
 FIX = Fix(
     name="mixed-dtype-index-mismatch",
+    title="Number fp32 and 16-bit parameters in the optimizer's order",
     symptom="With fp32 parameters in a 16-bit model: a size mismatch or a `KeyError` at save. "
     "If the sizes happen to agree, state is silently filed under another parameter.",
     cause="The checkpoint code numbers a group's parameters in another order than the optimizer "
     "holds them in.",
     upstream="Repaired in 0.20.1.",
+    shown_by="fp32-params",
     edits=(
         Edit.of(
             Before(

@@ -24,12 +24,14 @@ _ONE_LOADER = tuple(
 
 FIX = Fix(
     name="offload-classes-in-common-state",
+    title="Let CPU offload checkpoints load with weights_only=True",
     symptom="With CPU offload, a load dies with `UnpicklingError: Weights only load failed`, "
     "`Unsupported global: GLOBAL torch.optim.adamw.AdamW`.",
     cause="The offloading optimizer keeps its two optimizer classes in every parameter group, "
     "and the groups are saved in a file that is read weights-only.",
     upstream="Present in 0.21.0 for older checkpoints and the legacy format. From 0.19.2, new "
     "distributed checkpoints load because their common state is read without restriction.",
+    shown_by="offload-fully",
     edits=(
         # New checkpoints name no class, so that any tool can read them.
         Edit.of(

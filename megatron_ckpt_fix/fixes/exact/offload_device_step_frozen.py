@@ -7,12 +7,14 @@ _MIRRORED = Marker(
 
 FIX = Fix(
     name="offload-device-step-frozen",
+    title="Keep the GPU optimizer's step advancing after an offload resume",
     symptom="Silent. With part of a fused Adam offloaded, a resumed run drifts from its second "
     "update on: the device's step no longer advances.",
     cause="The load leaves the step in the outer groups, which are copied over the device "
     "optimizer's before every update. With nothing on the host, no step is saved at all, "
     "and such a checkpoint is refused.",
     upstream="Repaired in 0.21.0.",
+    shown_by="offload-zero",
     edits=(
         Edit.of(
             Before(

@@ -6,11 +6,13 @@ _INNER = "fp32_param = self.param_to_inner_param[param]"
 
 FIX = Fix(
     name="offload-keyerror-without-precision-aware",
+    title="Restore the CPU copies of offloaded fp32 parameters",
     symptom="With CPU offload of fp32 parameters, or without the precision-aware optimizer: "
     "`KeyError: tensor([...])` or `KeyError: 'master_param'` at load, or silent drift.",
     cause="Loaded master weights are looked up in a map that leaves out whatever is fp32 "
     "already, so they never reach those parameters' host copies.",
     upstream="Repaired in 0.21.0, which forbids offload without the precision-aware optimizer.",
+    shown_by="offload-plain-gathered",
     edits=(
         Edit(
             changes=(

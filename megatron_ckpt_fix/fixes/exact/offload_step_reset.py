@@ -3,10 +3,12 @@ from .._places import SETTER
 
 FIX = Fix(
     name="offload-step-reset",
+    title="Keep the restored step of the offloaded Adam",
     symptom="Silent. With CPU offload and `dp_reshardable`, the host's Adam resumes at step 1.",
     cause="The load template's own step comes back with the loaded tensors, and overwrites the "
     "step that was just restored from the parameter groups.",
     upstream="Repaired in 0.21.0.",
+    shown_by="offload",
     edits=(
         Edit.of(
             Before(

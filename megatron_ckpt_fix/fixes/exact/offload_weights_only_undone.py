@@ -3,12 +3,14 @@ from .._places import distributed_optimizer, hybrid_optimizer
 
 FIX = Fix(
     name="offload-weights-only-undone",
+    title="Refresh offloaded master weights after a weights-only load",
     symptom="Silent. With CPU offload, the first update after a weights-only load puts weights "
     "back at their initial values: all of them without the precision-aware optimizer, else the "
     "fp32 ones.",
     cause="`reload_model_params` refreshes only the copies that were made to gain precision, not "
     "Megatron's master shards or the host copies of fp32 parameters.",
     upstream="Repaired in 0.21.0.",
+    shown_by="offload-plain-weights",
     edits=(
         Edit.of(
             Replace(

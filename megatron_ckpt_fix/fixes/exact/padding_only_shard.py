@@ -10,11 +10,13 @@ _CANNOT_STORE = (
 
 FIX = Fix(
     name="padding-only-shard",
+    title="Save and load buckets of which a rank holds only padding",
     symptom="With `dp_reshardable` and a small bucket: `AssertionError: empty bucket encountered` "
     "at save, or on 0.21.0 a size mismatch or an `IndexError` at load.",
     cause="A rank whose share of a bucket is all padding has nothing to store. The save refuses "
     "that, and the load drops the empty share but goes on counting buckets as if it were there.",
     upstream="0.21.0 repairs only the save.",
+    shown_by="small-buckets-dp3",
     edits=(
         Edit(
             changes=(

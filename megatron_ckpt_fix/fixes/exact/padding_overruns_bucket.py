@@ -3,11 +3,13 @@ from .._places import BUCKET_SAVER, NO_BUCKET_FORMAT
 
 FIX = Fix(
     name="padding-overruns-bucket",
+    title="End the saved padding at the bucket's unpadded size",
     symptom="With `dp_reshardable`, often with tied embeddings and pipeline parallelism, a save "
     "dies with `Failed to validate global plan`.",
     cause="The filler after a bucket's last parameter runs to the end of the padded share, which "
     "is past the end of the stored tensor.",
     upstream="Repaired in 0.20.1.",
+    shown_by="tied-pp2",
     edits=(
         Edit(
             changes=(

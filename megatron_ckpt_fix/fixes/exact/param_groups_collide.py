@@ -7,6 +7,7 @@ _REORDER = Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups"
 
 FIX = Fix(
     name="param-groups-collide",
+    title="Restore each parameter group from its own saved settings",
     symptom="Silent. Two parameter groups, such as those of `decoupled_lr`, both resume with the "
     "settings of the later one. On 0.13.1 a later pipeline stage may also swap its groups' weight "
     "decays.",
@@ -15,6 +16,7 @@ FIX = Fix(
     "position instead, with the groups of the first stage.",
     upstream="0.19.2 adds the learning-rate and weight-decay overrides to those keys. Other "
     "settings still collide in 0.21.0.",
+    shown_by="decoupled-lr",
     edits=(
         Edit.of(
             After(

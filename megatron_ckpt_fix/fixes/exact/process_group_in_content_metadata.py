@@ -6,11 +6,13 @@ _USES = ("exact.process_groups.without_process_groups",)
 
 FIX = Fix(
     name="process-group-in-content-metadata",
+    title="Remove process groups from the common state before saving",
     symptom="A save dies with `TypeError: cannot pickle 'torch._C._distributed_c10d.ProcessGroup' "
     "object`, often only from the second save on.",
     cause="`sharded_state_dict` adds a process group to the caller's metadata. The save removes "
     "it under one key only, and only when it validates.",
     upstream="Present in 0.21.0. In 0.15.3, only for groups that the caller adds.",
+    shown_by="shared-metadata",
     edits=(
         Edit.of(
             After(

@@ -35,12 +35,14 @@ _BRIDGE_CALL = (
 
 FIX = Fix(
     name="rng-not-saved-per-dp-rank",
+    title="Save and restore the RNG state of every data-parallel rank",
     symptom="Silent. In Megatron-LM and Megatron-Bridge, every data-parallel rank resumes with the "
     "first rank's random state.",
     cause="The loops save one random state for each pipeline and tensor rank, and take the "
     "data-parallel ranks for replicas. Theirs differ after unequal draws, or with expert seeds.",
     upstream="Repaired for `torch_dist` in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0. Present "
     "in 0.21.0 for the other formats.",
+    shown_by="test_each_rank_gets_its_own_random_streams",
     edits=(
         Edit.of(_saving(LM, _LM_CALL, "dp_cp_group"), _saving(LM, "...", "None")),
         Edit.of(_loading(Place(LM, "load_checkpoint"), "None")),

@@ -10,11 +10,13 @@ _KEPT_LOCAL = """
 
 FIX = Fix(
     name="scalar-step-treated-as-shard",
+    title="Stop treating Adam's scalar step as a parameter shard",
     symptom="With torch's Adam or CPU offload: `KeyError: 'step'` at load, or "
     "`AssertionError: (torch.Size([]), ...)` when `dp_reshardable` is saved.",
     cause="Every tensor in a parameter's state is taken for a slice of that parameter, but "
     "`step` is a scalar that travels in the parameter groups.",
     upstream="The save is repaired in 0.16.1, the load in 0.21.0.",
+    shown_by="native-fully-tp2",
     edits=(
         Edit(
             changes=(

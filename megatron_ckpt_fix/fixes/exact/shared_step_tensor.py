@@ -3,11 +3,13 @@ from .._places import distributed_optimizer
 
 FIX = Fix(
     name="shared-step-tensor",
+    title="Give each parameter its own step tensor after a load",
     symptom="Silent. With torch's Adam, the first resumed loss matches and the later ones do "
     "not; the optimizer's step grows by the number of parameters in each update.",
     cause="`load_state_dict` gives all parameters the same step tensor, which torch then "
     "increments in place once for each of them.",
     upstream="Present in 0.21.0.",
+    shown_by="native",
     edits=(
         Edit.of(
             Replace(

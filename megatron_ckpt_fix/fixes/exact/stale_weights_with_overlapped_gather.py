@@ -7,12 +7,14 @@ _GATHER = distributed_optimizer("get_parameter_state_dp_zero")
 
 FIX = Fix(
     name="stale-weights-with-overlapped-gather",
+    title="Finish the overlapped parameter all-gather before a save",
     symptom="Silent. With `overlap_param_gather` in a hand-written loop, the saved weights partly "
     "lag one update behind.",
     cause="Each rank updates its own share, and the all-gather waits for the next forward pass. "
     "The fix gathers when the optimizer is saved; before a save of the weights alone, call "
     "`start_param_sync(force_sync=True)`.",
     upstream="Present in 0.21.0. The loops of Megatron-LM and Megatron-Bridge gather first.",
+    shown_by="overlap-dp2",
     edits=(
         Edit.of(
             Before(

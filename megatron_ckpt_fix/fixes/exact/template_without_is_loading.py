@@ -22,11 +22,13 @@ def _allocating(place: Place, code: str = _ALLOCATE, *passages: Passage) -> Befo
 
 FIX = Fix(
     name="template-without-is-loading",
+    title="Allocate optimizer state even when is_loading is not passed",
     symptom="Without `is_loading=True`, a resume silently restarts the moments from zero, or "
     "dies with `KeyError: 'exp_avg'`. A save before the first update lacks them likewise.",
     cause="Only that flag allocates the optimizer's state, so without it a fresh optimizer "
     "neither asks for its moments nor saves them.",
     upstream="Present in 0.21.0.",
+    shown_by="unflagged",
     edits=(
         Edit.of(
             _allocating(_DISTRIBUTED, _ALLOCATE, _ON_THE_DEVICE),

@@ -13,11 +13,13 @@ _LOADERS = (
 
 FIX = Fix(
     name="failed-load-exits-zero",
+    title="Exit with a non-zero status when a checkpoint fails to load",
     symptom="The job prints `could not load the checkpoint` or `Unable to load rng state`, and "
     "ends with exit status 0, so the scheduler reports success.",
     cause="The loops call `sys.exit()` without a status.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0, except for a missing "
     "checkpoint.",
+    shown_by="test_an_empty_tracker_is_an_error_where_stock_exits_with_0",
     edits=tuple(
         Edit.of(
             ReplaceEvery(place, "sys.exit()", 'sys.exit("The checkpoint could not be loaded.")'),

@@ -25,11 +25,13 @@ def _together(statement: str) -> Replace:
 
 FIX = Fix(
     name="failed-writer-hangs",
+    title="Raise on every rank when a checkpoint writer fails",
     symptom="A save hangs after a writer process has died, or after a write error on one rank, "
     "such as `No space left on device`.",
     cause="The ranks wait for writers without looking whether they live. Several writes raise on "
     "one rank while the others wait in a collective.",
     upstream="Partly present in 0.21.0, which leaves background writers to nvidia-resiliency-ext.",
+    shown_by="test_faults.py",
     edits=(
         Edit.of(
             Replace(

@@ -21,9 +21,11 @@ def _optimizer_file(place: Place, statement: str) -> Edit:
 
 FIX = Fix(
     name="legacy-files-read-unchecked",
+    title="Verify checksums when loading legacy torch checkpoints",
     symptom="Silent. In the legacy `torch` format, a file with flipped or zeroed bytes loads.",
     cause="`torch.load` does not check the CRC-32 that `torch.save` stores with each tensor.",
     upstream="Present in 0.21.0.",
+    shown_by="test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error",
     edits=(
         _optimizer_file(_LAYERWISE, "super().load_state_dict({})")._replace(
             unless=(Marker.lacks(_LAYERWISE),)

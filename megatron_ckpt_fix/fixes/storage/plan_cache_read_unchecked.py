@@ -4,9 +4,11 @@ _READER = Place("megatron.core.dist_checkpointing.exchange_utils", "_load_pg_dis
 
 FIX = Fix(
     name="plan-cache-read-unchecked",
+    title="Restrict what the plan cache may unpickle",
     symptom="Silent. A `pg_dist_*.pkl` of the optional plan cache can run any code.",
     cause="It is read with plain `pickle.load`.",
     upstream="Present in 0.21.0.",
+    shown_by="test_the_plan_cache",
     edits=(
         Edit.of(
             Replace(

@@ -13,12 +13,14 @@ def _reading(module: str, function: str, statement: str, is_optional: bool = Fal
 
 FIX = Fix(
     name="tracker-misread",
+    title="Accept a hand-edited tracker file and explain an invalid one",
     symptom="`ERROR: Invalid metadata file` and exit status 0, for a "
     "`latest_checkpointed_iteration.txt` that is empty, garbled, or was saved by an editor with a "
     "byte order mark.",
     cause="The loops take anything but plain digits for an invalid file, and then exit as if all "
     "were well.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
+    shown_by="test_a_typed_tracker_works",
     edits=(
         _reading(LM, "read_metadata", "metastring = {}"),
         _reading(LM, "save_checkpoint", "prev_iteration = int({})", is_optional=True),

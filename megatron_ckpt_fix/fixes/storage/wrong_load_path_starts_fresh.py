@@ -14,9 +14,11 @@ _LOAD = Place(LM, "load_checkpoint")
 
 FIX = Fix(
     name="wrong-load-path-starts-fresh",
+    title="Warn when a wrong load path makes training start from scratch",
     symptom="Silent in Megatron-Bridge. With a mistyped load path, training starts from scratch.",
     cause="A missing tracker counts as a first launch. Megatron-LM warns alike of both.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
+    shown_by="test_a_mistyped_path_warns",
     edits=(
         Edit.of(
             _warning(_LOAD, "requested_load_dir = ...", "requested_load_dir", "checkpoint"),
