@@ -39,10 +39,11 @@ def _loading_legacy(finetune: str, optimizer: str, streams: str, given: str = ""
 FIX = Fix(
     name="guard",
     title="Check that a job resumes with the state that it saved",
-    symptom="Silent. A resume loses state through a fault that no other fix knows.",
-    cause="Nothing compares the state that a job resumes with to the state that it had. The guard "
-    "fingerprints the live state at a save, and again before it is first used after a load.",
-    upstream="0.21.0 has no such check.",
+    symptom="A resume silently loses state because of a fault that none of the other fixes covers.",
+    cause="Nothing compares the state that a job resumes with to the state that it had when it "
+    "saved. The guard records fingerprints (hashes) of the live state at a save. After a load, it "
+    "computes them again before the state is first used, and compares the two.",
+    upstream="Release 0.21.0 has no such check.",
     shown_by="test_each_component_is_named_alone_and_strict_mode_raises_on_every_rank",
     edits=(
         _making_known(

@@ -6,11 +6,13 @@ _SETUP = Place("megatron.bridge.training.setup", "setup")
 FIX = Fix(
     name="bridge-rounds-offload-masters",
     title="Keep the restored master weights when Bridge resumes",
-    symptom="Silent. With CPU offload, Megatron-Bridge resumes with master weights rounded to "
-    "bf16.",
-    cause="After every load, Bridge rebuilds the fp32 masters from the model's weights. That is "
-    "meant for a load of weights alone, and discards the masters that a full resume has restored.",
-    upstream="In Megatron-Bridge 0.6.2. Repaired in 0.8.0.",
+    symptom="With CPU offload, Megatron-Bridge silently resumes with master weights that are "
+    "rounded to bf16.",
+    cause="After every load, Bridge rebuilds the fp32 master weights from the model's weights. "
+    "That is meant for a weights-only load. In a full resume it discards the master weights that "
+    "were just restored.",
+    upstream="Present in Megatron-Bridge 0.6.2, and repaired in 0.8.0. Introduced by "
+    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/4082.",
     shown_by="test_the_rounding_fix_is_needed",
     edits=(
         Edit(

@@ -4,11 +4,13 @@ from .._places import TORCH_STRATEGY
 FIX = Fix(
     name="cached-plan-omits-new-key",
     title="Discard the cached save plan when the state dict changes",
-    symptom="Silent at save. With `ckpt_assume_constant_structure`, a key that the first save "
-    "lacked is missing from every later checkpoint.",
-    cause="The save plan is made once, and its check for reuse compares that plan with itself.",
-    upstream="From 0.20.1 only asynchronous saves keep a plan, in nvidia-resiliency-ext, whose "
-    "0.7.1 raises instead.",
+    symptom="With `ckpt_assume_constant_structure`, a key that was not in the first save is "
+    "silently left out of every later checkpoint.",
+    cause="The save plan is made once and cached. The check that decides whether to reuse it "
+    "compares the cached plan with itself, so it never sees the new key.",
+    upstream="From 0.20.1, only asynchronous saves cache a plan. They do so in "
+    "nvidia-resiliency-ext, which in 0.7.1 raises an error instead of dropping the key. Reported "
+    "in https://github.com/NVIDIA/Megatron-LM/issues/4378.",
     shown_by="cached-plan",
     edits=(
         Edit.of(

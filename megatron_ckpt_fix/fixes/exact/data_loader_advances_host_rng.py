@@ -23,11 +23,12 @@ def _edit(iterators: str, samplers: str, resumed: str) -> Edit:
 FIX = Fix(
     name="data-loader-advances-host-rng",
     title="Keep the restored CPU RNG state when the data loaders start",
-    symptom="Silent. In Megatron-LM and Megatron-Bridge, torch's CPU generator gives other numbers "
-    "after a resume.",
-    cause="The data loaders are started after the random state is restored, and each start draws "
-    "a seed from that generator.",
-    upstream="Repaired in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0.",
+    symptom="In Megatron-LM and Megatron-Bridge, torch's CPU random number generator silently "
+    "gives different numbers after a resume than in an uninterrupted run.",
+    cause="The data loaders are started after the RNG state is restored, and each one draws a seed "
+    "from that generator when it starts.",
+    upstream="Repaired in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0. Reported in "
+    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/5257.",
     shown_by="test_the_data_loader_fix_is_needed",
     edits=(
         _edit(

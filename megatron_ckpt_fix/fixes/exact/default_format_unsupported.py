@@ -27,11 +27,15 @@ _NEVER_FLATTENS = Passage(
 FIX = Fix(
     name="default-format-unsupported",
     title="Default to an optimizer format that can be saved and loaded",
-    symptom="Without `distrib_optim_sharding_type` in the metadata: `CheckpointingException: "
-    "ShardedTensor.flattened_range is not supported` at save or load.",
-    cause="The default is still `fully_sharded_model_space`, which needs a feature that has been "
-    "removed. The fix defaults to `fully_reshardable`, and refuses the old format by name.",
-    upstream="Present in 0.21.0. 0.15.3 supports the format, with the NumPy 1 that it requires.",
+    symptom="If the metadata has no `distrib_optim_sharding_type`, a save or load fails with "
+    "`CheckpointingException: ShardedTensor.flattened_range is not supported`.",
+    cause="The default optimizer format is still `fully_sharded_model_space`, which needs "
+    "`flattened_range`, a feature that has been removed. The fix makes `fully_reshardable` the "
+    "default, and raises a clear error if the old format is requested.",
+    upstream="Present in 0.21.0. Release 0.15.3 still supports the old format, if it runs with "
+    "NumPy 1 as it requires. The feature was removed by "
+    "https://github.com/NVIDIA/Megatron-LM/pull/2126. Reported in "
+    "https://github.com/areal-project/AReaL/issues/1341.",
     shown_by="native-default-format",
     edits=(
         Edit.of(

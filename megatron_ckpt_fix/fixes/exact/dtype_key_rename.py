@@ -10,10 +10,11 @@ _OLD_SPELLING = Marker(
 FIX = Fix(
     name="dtype-key-rename",
     title="Load dp_reshardable checkpoints that use the older dtype keys",
-    symptom="An older `dp_reshardable` checkpoint fails to load on 0.20.1 or later, with a "
-    "missing key that holds `dtype_param_torch:bfloat16`.",
-    cause="0.20.1 spells the buckets' keys differently, and translates them only if the caller "
-    "passes the checkpoint's version. The fix reads the spelling off the checkpoint.",
+    symptom="An older `dp_reshardable` checkpoint fails to load on 0.20.1 or later. The error "
+    "names a missing key that contains `dtype_param_torch:bfloat16`.",
+    cause="Release 0.20.1 renamed the keys of the optimizer's buckets, and it translates the old "
+    "names only if the caller passes the checkpoint's version. The fix looks in the checkpoint to "
+    "see which names it uses.",
     upstream="Present from 0.20.1 to 0.21.0.",
     shown_by="test_a_checkpoint_of_the_release_before",
     edits=(

@@ -6,11 +6,12 @@ _BUILD = distributed_optimizer("_build_model_and_main_param_groups")
 FIX = Fix(
     name="fp32-shard-requires-grad",
     title="Detach the optimizer's shard of an fp32 parameter",
-    symptom="With an fp32 parameter: `a view of a leaf Variable that requires grad is being used "
-    "in an in-place operation` at load, or `can't optimize a non-leaf Tensor` with CPU offload.",
-    cause="The optimizer's slice of an fp32 parameter stays attached to autograd, and two of the "
-    "loaders copy into it with autograd on.",
-    upstream="Repaired in 0.20.1.",
+    symptom="If the model has an fp32 parameter, a load fails with `a view of a leaf Variable that "
+    "requires grad is being used in an in-place operation`. With CPU offload, the error is `can't "
+    "optimize a non-leaf Tensor`.",
+    cause="The optimizer's shard of an fp32 parameter stays attached to autograd, and two of the "
+    "load functions copy into it with autograd enabled.",
+    upstream="Repaired in 0.20.1 by https://github.com/NVIDIA/Megatron-LM/pull/6982.",
     shown_by="fp32-params",
     edits=(
         Edit.of(

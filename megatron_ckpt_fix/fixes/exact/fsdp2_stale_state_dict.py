@@ -5,11 +5,13 @@ _RESET = Place("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.res
 FIX = Fix(
     name="fsdp2-stale-state-dict",
     title="Keep an FSDP2 shard's storage if it is already padded",
-    symptom="Silent. Under FSDP2, a `state_dict()` that was taken before the first forward pass "
+    symptom="Under FSDP2, a `state_dict()` that was taken before the first forward pass silently "
     "keeps the initial values of the last rank's shard, so every save of it writes old weights.",
-    cause="A shard that does not divide evenly is padded again at the first forward pass, into new "
-    "memory, although it is padded already.",
-    upstream="A fault of torch, not of Megatron. Present in torch 2.8.0, and not in 2.13.0.",
+    cause="If a parameter does not divide evenly among the ranks, the first forward pass pads its "
+    "shard again, although it is padded already. That moves the shard to new memory, while the "
+    "state dict still points to the old memory.",
+    upstream="This is a fault of torch, not of Megatron. It is present in torch 2.8.0, and not in "
+    "2.13.0. Repaired by https://github.com/pytorch/pytorch/pull/163130.",
     shown_by="test_the_fix",
     edits=(
         Edit(

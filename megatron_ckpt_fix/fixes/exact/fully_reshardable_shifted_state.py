@@ -36,11 +36,14 @@ _CHECK = """
 FIX = Fix(
     name="fully-reshardable-shifted-state",
     title="Save fully_reshardable state from the right buffer offsets",
-    symptom="Silent, apart from `param range exceeds unpadded buffer` at save. With "
-    "`fully_reshardable` and several buckets, the loss jumps after a resume.",
-    cause="The buckets are joined without their padding, but cut at offsets that include it. "
-    "The damage is on disk, so the load of such a checkpoint is refused.",
-    upstream="The save is repaired in 0.20.1. No release notices a damaged checkpoint.",
+    symptom="With `fully_reshardable` and several buckets, a save silently writes wrong optimizer "
+    "state, and the loss jumps after a resume. The only sign at the save is the warning `param "
+    "range exceeds unpadded buffer`.",
+    cause="The save concatenates the buckets without their padding, but then slices out each "
+    "parameter at offsets that include the padding. The damage is on disk, so the fix also refuses "
+    "to load a checkpoint that was saved this way.",
+    upstream="The save is repaired in 0.20.1 by https://github.com/NVIDIA/Megatron-LM/pull/5077. "
+    "No release notices a checkpoint that is already damaged.",
     shown_by="buckets-fully",
     edits=(
         Edit(

@@ -4,11 +4,12 @@ from .._places import SETTER
 FIX = Fix(
     name="int16-remainders-become-fp32",
     title="Cast master weight remainders back to int16 on load",
-    symptom="With the precision-aware optimizer and any format but `dp_reshardable`: "
-    "`AssertionError` in Transformer Engine's `set_scaled_state` at load.",
-    cause="The master weights' int16 low halves are gathered into fp32 buffers, and never cast "
-    "back.",
-    upstream="Present in 0.21.0.",
+    symptom="With the precision-aware optimizer and any format other than `dp_reshardable`, a load "
+    "fails with an `AssertionError` in Transformer Engine's `set_scaled_state`.",
+    cause="The optimizer keeps only the low 16 bits of each master weight, as int16 remainders. "
+    "The save gathers them into fp32 buffers, and the load never casts them back.",
+    upstream="Present in 0.21.0. A repair is proposed in "
+    "https://github.com/NVIDIA/Megatron-LM/pull/4222.",
     shown_by="precise-fully",
     edits=(
         Edit.of(

@@ -7,11 +7,12 @@ _LOAD = Place(
 FIX = Fix(
     name="layerwise-rejects-own-state",
     title="Let the layer-wise optimizer load its own state dict",
-    symptom="With layer-wise Muon, loading the optimizer's own `state_dict()` dies with "
+    symptom="With layer-wise Muon, loading the optimizer's own `state_dict()` fails with "
     "`AttributeError: 'list' object has no attribute 'values'`.",
-    cause="Its `state_dict` gives a list, and its `load_state_dict` expects the dict of the "
-    "sharded formats.",
-    upstream="Present in 0.21.0.",
+    cause="The optimizer's `state_dict` returns a list, but its `load_state_dict` expects the dict "
+    "that the sharded formats use.",
+    upstream="Present in 0.21.0. Repaired on the `dev` branch by "
+    "https://github.com/NVIDIA/Megatron-LM/pull/6073.",
     shown_by="test_the_layerwise_optimizer_loads_its_own_state",
     edits=(
         Edit(

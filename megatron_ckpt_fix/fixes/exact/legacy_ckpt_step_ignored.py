@@ -6,10 +6,11 @@ _LOAD = Place(LM, "load_checkpoint")
 FIX = Fix(
     name="legacy-ckpt-step-ignored",
     title="Load legacy optimizer state from the step given by --ckpt-step",
-    symptom="Silent. In Megatron-LM, `--ckpt-step` with `--ckpt-format torch` loads that step's "
-    "weights, but the latest step's optimizer state and iteration count.",
-    cause="To find the distributed optimizer's file, the loader reads the tracker a second time, "
-    "and this time forgets the step that was asked for.",
+    symptom="In Megatron-LM, `--ckpt-step` with `--ckpt-format torch` loads that step's weights, "
+    "but silently takes the optimizer state and the iteration count from the latest checkpoint.",
+    cause="To find the distributed optimizer's file, the load reads "
+    "`latest_checkpointed_iteration.txt` a second time, and this time it ignores the step that was "
+    "requested.",
     upstream="Repaired in Megatron-LM 0.21.0.",
     shown_by="test_the_ckpt_step_fix_is_needed",
     edits=(

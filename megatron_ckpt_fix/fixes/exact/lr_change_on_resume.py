@@ -22,12 +22,13 @@ FIX = Fix(
     name="lr-change-on-resume",
     title="Honour a new learning rate when the scheduler is overridden",
     symptom="A new `lr` or `min_lr` is silently ignored on resume, even with "
-    "`override_opt_param_scheduler`. From 0.19.2: `KeyError` on a tuple, or `Could not find "
-    "parameter group`.",
-    cause="The saved groups replace the live ones, bounds included, and from 0.19.2 the bounds "
-    "are part of a group's identity. With the fix the override decides, and a rate that is "
-    "ignored gets a warning.",
-    upstream="Present in 0.21.0.",
+    "`override_opt_param_scheduler`. From 0.19.2, the load fails instead, with a `KeyError` on a "
+    "tuple or with `Could not find parameter group`.",
+    cause="The saved parameter groups replace the job's own, including their `max_lr` and "
+    "`min_lr`. From 0.19.2, those two values are also used to match saved groups to the job's. "
+    "With the fix, the new rates apply if the override is set; if it is not, a warning says that "
+    "they are ignored.",
+    upstream="Present in 0.21.0. Reported in https://github.com/NVIDIA/Megatron-LM/issues/1138.",
     shown_by="new-lr",
     edits=(
         Edit.of(

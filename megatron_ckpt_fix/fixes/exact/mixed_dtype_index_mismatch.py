@@ -19,11 +19,14 @@ _FP32_FIRST = Passage(
 FIX = Fix(
     name="mixed-dtype-index-mismatch",
     title="Number fp32 and 16-bit parameters in the optimizer's order",
-    symptom="With fp32 parameters in a 16-bit model: a size mismatch or a `KeyError` at save. "
-    "If the sizes happen to agree, state is silently filed under another parameter.",
-    cause="The checkpoint code numbers a group's parameters in another order than the optimizer "
-    "holds them in.",
-    upstream="Repaired in 0.20.1.",
+    symptom="If a 16-bit model has some fp32 parameters, a save fails with a size mismatch or a "
+    "`KeyError`. If the sizes happen to agree, one parameter's optimizer state is silently saved "
+    "as another's.",
+    cause="The checkpoint code numbers the parameters of a group in one order, while the optimizer "
+    "holds them in a different order.",
+    upstream="Repaired in 0.20.1. See https://github.com/NVIDIA/Megatron-LM/pull/5835 for the "
+    "distributed optimizer (on the `dev` branch), and "
+    "https://github.com/NVIDIA/Megatron-LM/pull/5929 for the non-distributed one.",
     shown_by="fp32-params",
     edits=(
         Edit.of(

@@ -4,10 +4,11 @@ from .._places import distributed_optimizer
 FIX = Fix(
     name="native-adam-empty-template",
     title="Let torch's Adam build a state dict before its first update",
-    symptom="Without Transformer Engine and Apex, a resume dies with a bare `AssertionError` at "
+    symptom="Without Transformer Engine and Apex, a resume fails with a bare `AssertionError` at "
     "`assert len(steps) == 1` in `DistributedOptimizer.state_dict`.",
-    cause="`state_dict` demands one step value, but torch's Adam has no state before its first "
-    "update, so a fresh optimizer cannot serve as the template of a load.",
+    cause="A load first asks the new optimizer for its state dict, as a template to load into. "
+    "`state_dict` requires exactly one step value, but torch's Adam has no state, and so no step, "
+    "before its first update.",
     upstream="Present in 0.21.0.",
     shown_by="native-step-zero-legacy",
     unmasks=("shared-step-tensor",),

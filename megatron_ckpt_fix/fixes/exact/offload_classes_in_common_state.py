@@ -25,12 +25,14 @@ _ONE_LOADER = tuple(
 FIX = Fix(
     name="offload-classes-in-common-state",
     title="Let CPU offload checkpoints load with weights_only=True",
-    symptom="With CPU offload, a load dies with `UnpicklingError: Weights only load failed`, "
+    symptom="With CPU offload, a load fails with `UnpicklingError: Weights only load failed` and "
     "`Unsupported global: GLOBAL torch.optim.adamw.AdamW`.",
-    cause="The offloading optimizer keeps its two optimizer classes in every parameter group, "
-    "and the groups are saved in a file that is read weights-only.",
+    cause="`HybridDeviceOptimizer` keeps its CPU and GPU optimizer classes in every parameter "
+    "group. The groups are saved in a file that is read with `weights_only=True`, which rejects "
+    "those classes.",
     upstream="Present in 0.21.0 for older checkpoints and the legacy format. From 0.19.2, new "
-    "distributed checkpoints load because their common state is read without restriction.",
+    "distributed checkpoints do load, because their common (non-sharded) state is unpickled "
+    "without restriction. Reported in https://github.com/NVIDIA-NeMo/RL/issues/1553.",
     shown_by="offload-fully",
     edits=(
         # New checkpoints name no class, so that any tool can read them.

@@ -8,12 +8,12 @@ _MIRRORED = Marker(
 FIX = Fix(
     name="offload-device-step-frozen",
     title="Keep the GPU optimizer's step advancing after an offload resume",
-    symptom="Silent. With part of a fused Adam offloaded, a resumed run drifts from its second "
-    "update on: the device's step no longer advances.",
-    cause="The load leaves the step in the outer groups, which are copied over the device "
-    "optimizer's before every update. With nothing on the host, no step is saved at all, "
-    "and such a checkpoint is refused.",
-    upstream="Repaired in 0.21.0.",
+    symptom="When part of a fused Adam is offloaded to the CPU, a resumed run silently drifts from "
+    "its second update on, because the GPU optimizer's step count no longer advances.",
+    cause="The load leaves the step in the parameter groups of `HybridDeviceOptimizer`, which are "
+    "copied over the GPU optimizer's groups before every update. With an offload fraction of 0, no "
+    "step is saved at all. The fix saves it, and refuses to load a checkpoint that lacks it.",
+    upstream="Repaired in 0.21.0. Described in https://github.com/NVIDIA/Megatron-LM/pull/7449.",
     shown_by="offload-zero",
     edits=(
         Edit.of(

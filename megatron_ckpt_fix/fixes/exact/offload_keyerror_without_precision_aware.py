@@ -7,11 +7,14 @@ _INNER = "fp32_param = self.param_to_inner_param[param]"
 FIX = Fix(
     name="offload-keyerror-without-precision-aware",
     title="Restore the CPU copies of offloaded fp32 parameters",
-    symptom="With CPU offload of fp32 parameters, or without the precision-aware optimizer: "
-    "`KeyError: tensor([...])` or `KeyError: 'master_param'` at load, or silent drift.",
-    cause="Loaded master weights are looked up in a map that leaves out whatever is fp32 "
-    "already, so they never reach those parameters' host copies.",
-    upstream="Repaired in 0.21.0, which forbids offload without the precision-aware optimizer.",
+    symptom="When CPU offload is used with fp32 parameters, or without the precision-aware "
+    "optimizer, a load fails with `KeyError: tensor([...])` or `KeyError: 'master_param'`, or the "
+    "resumed run silently drifts.",
+    cause="The loaded master weights are copied through `param_to_fp32_param`, a map that leaves "
+    "out parameters that are fp32 already. So the CPU copies of those parameters never get the "
+    "loaded values.",
+    upstream="Repaired in 0.21.0, which forbids offload without the precision-aware optimizer. The "
+    "first `KeyError` is described in https://github.com/NovaSky-AI/SkyRL/pull/1403.",
     shown_by="offload-plain-gathered",
     edits=(
         Edit(

@@ -4,10 +4,12 @@ from .._places import SETTER
 FIX = Fix(
     name="offload-step-reset",
     title="Keep the restored step of the offloaded Adam",
-    symptom="Silent. With CPU offload and `dp_reshardable`, the host's Adam resumes at step 1.",
-    cause="The load template's own step comes back with the loaded tensors, and overwrites the "
-    "step that was just restored from the parameter groups.",
-    upstream="Repaired in 0.21.0.",
+    symptom="With CPU offload and `dp_reshardable`, the Adam optimizer on the CPU silently resumes "
+    "at step 1.",
+    cause="The state dict that the checkpoint is loaded into holds the new optimizer's own step. "
+    "That step comes back with the loaded tensors, and overwrites the one that was just restored "
+    "from the parameter groups.",
+    upstream="Repaired in 0.21.0. Described in https://github.com/NovaSky-AI/SkyRL/pull/1403.",
     shown_by="offload",
     edits=(
         Edit.of(

@@ -24,11 +24,13 @@ def _refresh_after(loader: str, *unless: Marker) -> Edit:
 FIX = Fix(
     name="offload-sub-optimizers-not-refreshed",
     title="Pass loaded state on to the CPU offload sub-optimizers",
-    symptom="Silent. With CPU offload and `dp_zero_gather_scatter` or the legacy format, the loss "
-    "jumps after a resume: the first update puts the model back near its initialisation.",
-    cause="The loaded master weights never reach the copies that the sub-optimizers update, and "
-    "the dummy step that allocates their state is a real update on random gradients.",
-    upstream="Repaired in 0.21.0.",
+    symptom="With CPU offload and either `dp_zero_gather_scatter` or the legacy format, the loss "
+    "jumps after a resume, because the first update silently puts the weights back near their "
+    "initial values.",
+    cause="The loaded master weights never reach the copies that the CPU and GPU sub-optimizers "
+    "update. Also, the dummy step that allocates their state is a real update on random gradients.",
+    upstream="Repaired in 0.21.0. The stale copies are described in "
+    "https://github.com/NVIDIA/Megatron-LM/pull/7449.",
     shown_by="offload-gathered",
     edits=(
         _refresh_after("load_parameter_state_from_dp_zero"),

@@ -4,12 +4,13 @@ from .._places import distributed_optimizer, hybrid_optimizer
 FIX = Fix(
     name="offload-weights-only-undone",
     title="Refresh offloaded master weights after a weights-only load",
-    symptom="Silent. With CPU offload, the first update after a weights-only load puts weights "
-    "back at their initial values: all of them without the precision-aware optimizer, else the "
-    "fp32 ones.",
-    cause="`reload_model_params` refreshes only the copies that were made to gain precision, not "
-    "Megatron's master shards or the host copies of fp32 parameters.",
-    upstream="Repaired in 0.21.0.",
+    symptom="With CPU offload, the first update after a weights-only load silently puts weights "
+    "back at their initial values. Without the precision-aware optimizer this affects all weights, "
+    "and with it only the fp32 ones.",
+    cause="`reload_model_params` refreshes only the fp32 copies that the offloading optimizer "
+    "makes of 16-bit parameters. It misses Megatron's shards of the master weights, and the CPU "
+    "copies of fp32 parameters.",
+    upstream="Repaired in 0.21.0. Described in https://github.com/NVIDIA/Megatron-LM/pull/5071.",
     shown_by="offload-plain-weights",
     edits=(
         Edit.of(

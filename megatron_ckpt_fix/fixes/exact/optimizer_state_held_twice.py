@@ -6,11 +6,14 @@ _STATE = "{'state': state_dict_state, 'param_groups': state_dict_param_groups}"
 FIX = Fix(
     name="optimizer-state-held-twice",
     title="Load optimizer state without making a second copy of it",
-    symptom="A job that fits in training runs out of memory at load, with Transformer Engine's "
-    "Adam or CPU offload.",
-    cause="To load its settings, the optimizer is handed its own state back. Transformer Engine "
-    "then copies the moments, and offload the master weights, while the load still holds the old.",
-    upstream="Present in 0.21.0. Megatron-Bridge 0.6.2 avoids it for plain fp32 moments.",
+    symptom="With Transformer Engine's Adam or CPU offload, a job that fits in memory during "
+    "training runs out of memory when it loads a checkpoint.",
+    cause="To restore the settings of the parameter groups, Megatron passes the optimizer's own "
+    "state back to its `load_state_dict`. Transformer Engine then copies the moments, and CPU "
+    "offload copies the master weights, while the load still holds the originals.",
+    upstream="Present in 0.21.0. Megatron-Bridge 0.6.2 avoids it for plain fp32 moments, through "
+    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/4936. A repair for the precision-aware "
+    "optimizer is proposed in https://github.com/NVIDIA/Megatron-LM/pull/7288.",
     shown_by="test_a_load_keeps_the_state_where_it_is",
     edits=(
         Edit.of(

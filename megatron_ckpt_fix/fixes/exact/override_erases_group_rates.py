@@ -7,11 +7,12 @@ _GROUPS = "for param_group in optimizer.param_groups: ..."
 FIX = Fix(
     name="override-erases-group-rates",
     title="Keep each group's learning rate when the scheduler is overridden",
-    symptom="Silent. In Megatron-LM, a resume with `--override-opt-param-scheduler` trains every "
-    "group at `--lr`, even those of `--decoupled-lr`.",
-    cause="After the load, the loop writes the base rate into each group that is not marked as "
-    "decoupled, and no group has that mark any more.",
-    upstream="Present from 0.20.1 to 0.21.0.",
+    symptom="In Megatron-LM, a resume with `--override-opt-param-scheduler` silently trains every "
+    "parameter group at `--lr`, even the groups that should use `--decoupled-lr`.",
+    cause="After the load, `load_checkpoint` writes the base learning rate into each group that is "
+    "not marked `is_decoupled_lr`, and no group has that mark any more.",
+    upstream="Present from 0.20.1 to 0.21.0. Reported in "
+    "https://github.com/NVIDIA/Megatron-LM/issues/7173.",
     shown_by="test_an_override_keeps_a_decoupled_rate",
     needs=("lr-change-on-resume",),
     edits=(

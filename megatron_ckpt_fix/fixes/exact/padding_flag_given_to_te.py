@@ -4,11 +4,12 @@ from .._places import SETTER
 FIX = Fix(
     name="padding-flag-given-to-te",
     title="Pass only tensors to Transformer Engine when loading state",
-    symptom="With the precision-aware optimizer and `dp_reshardable`: `AttributeError: 'bool' "
-    "object has no attribute 'dtype'` at load.",
-    cause="The loader leaves its `padding` flag among a parameter's tensors, and every one of "
-    "them is handed to Transformer Engine.",
-    upstream="Repaired in 0.17.1.",
+    symptom="With the precision-aware optimizer and `dp_reshardable`, a load fails with "
+    "`AttributeError: 'bool' object has no attribute 'dtype'`.",
+    cause="The load leaves a boolean `padding` flag among a parameter's state tensors, and then "
+    "passes every entry to Transformer Engine as a tensor.",
+    upstream="Repaired in 0.17.1 by https://github.com/NVIDIA/Megatron-LM/pull/3537. Reported in "
+    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1730.",
     shown_by="precise",
     edits=(
         Edit(

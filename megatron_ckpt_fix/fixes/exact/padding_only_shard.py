@@ -11,11 +11,14 @@ _CANNOT_STORE = (
 FIX = Fix(
     name="padding-only-shard",
     title="Save and load buckets of which a rank holds only padding",
-    symptom="With `dp_reshardable` and a small bucket: `AssertionError: empty bucket encountered` "
-    "at save, or on 0.21.0 a size mismatch or an `IndexError` at load.",
-    cause="A rank whose share of a bucket is all padding has nothing to store. The save refuses "
-    "that, and the load drops the empty share but goes on counting buckets as if it were there.",
-    upstream="0.21.0 repairs only the save.",
+    symptom="With `dp_reshardable` and a small bucket, a save fails with `AssertionError: empty "
+    "bucket encountered`. On 0.21.0 the load fails instead, with a size mismatch or an "
+    "`IndexError`.",
+    cause="A rank whose shard of a bucket is all padding has nothing to store, and the save treats "
+    "that as an error. The load drops the empty shard, but goes on numbering the buckets as if it "
+    "were there.",
+    upstream="Release 0.21.0 repairs only the save. Described in "
+    "https://github.com/NVIDIA/Megatron-LM/pull/6191.",
     shown_by="small-buckets-dp3",
     edits=(
         Edit(

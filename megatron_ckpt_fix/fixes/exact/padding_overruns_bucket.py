@@ -5,10 +5,11 @@ FIX = Fix(
     name="padding-overruns-bucket",
     title="End the saved padding at the bucket's unpadded size",
     symptom="With `dp_reshardable`, often with tied embeddings and pipeline parallelism, a save "
-    "dies with `Failed to validate global plan`.",
-    cause="The filler after a bucket's last parameter runs to the end of the padded share, which "
-    "is past the end of the stored tensor.",
-    upstream="Repaired in 0.20.1.",
+    "fails with `Failed to validate global plan`.",
+    cause="The padding that is saved after a bucket's last parameter runs to the end of the rank's "
+    "padded shard. That is past the end of the stored tensor, which has the bucket's unpadded "
+    "size.",
+    upstream="Repaired in 0.20.1. Described in https://github.com/NVIDIA/Megatron-LM/pull/5898.",
     shown_by="tied-pp2",
     edits=(
         Edit(

@@ -8,13 +8,14 @@ _REORDER = Place(OPTIMIZER, "MegatronOptimizer._filter_and_reorder_param_groups"
 FIX = Fix(
     name="param-groups-collide",
     title="Restore each parameter group from its own saved settings",
-    symptom="Silent. Two parameter groups, such as those of `decoupled_lr`, both resume with the "
-    "settings of the later one. On 0.13.1 a later pipeline stage may also swap its groups' weight "
-    "decays.",
-    cause="Saved groups are matched to live ones by a few keys, and groups that differ only in "
-    "other settings overwrite each other. The distributed optimizer of 0.13.1 pairs them by "
-    "position instead, with the groups of the first stage.",
-    upstream="0.19.2 adds the learning-rate and weight-decay overrides to those keys. Other "
+    symptom="Two parameter groups, such as those that `decoupled_lr` creates, silently both resume "
+    "with the settings of the later one. On 0.13.1, the groups of a later pipeline stage may also "
+    "get each other's weight decay.",
+    cause="Saved groups are matched to the job's groups by a few keys, so groups that differ only "
+    "in other settings overwrite each other. The distributed optimizer of 0.13.1 matches them by "
+    "position instead, and every stage is given the groups of the first stage.",
+    upstream="Release 0.19.2 adds the learning-rate and weight-decay overrides to those keys, "
+    "through https://github.com/NVIDIA/Megatron-LM/pull/4705. Groups that differ only in other "
     "settings still collide in 0.21.0.",
     shown_by="decoupled-lr",
     edits=(

@@ -7,11 +7,12 @@ _USES = ("exact.process_groups.without_process_groups",)
 FIX = Fix(
     name="process-group-in-content-metadata",
     title="Remove process groups from the common state before saving",
-    symptom="A save dies with `TypeError: cannot pickle 'torch._C._distributed_c10d.ProcessGroup' "
+    symptom="A save fails with `TypeError: cannot pickle 'torch._C._distributed_c10d.ProcessGroup' "
     "object`, often only from the second save on.",
-    cause="`sharded_state_dict` adds a process group to the caller's metadata. The save removes "
-    "it under one key only, and only when it validates.",
-    upstream="Present in 0.21.0. In 0.15.3, only for groups that the caller adds.",
+    cause="`sharded_state_dict` adds a process group to the metadata dict that the caller passes "
+    "in. The save removes it only if that dict is stored under one particular key, and only when "
+    "validation is on.",
+    upstream="Present in 0.21.0. In 0.15.3, it affects only process groups that the caller adds.",
     shown_by="shared-metadata",
     edits=(
         Edit.of(

@@ -36,12 +36,15 @@ _BRIDGE_CALL = (
 FIX = Fix(
     name="rng-not-saved-per-dp-rank",
     title="Save and restore the RNG state of every data-parallel rank",
-    symptom="Silent. In Megatron-LM and Megatron-Bridge, every data-parallel rank resumes with the "
-    "first rank's random state.",
-    cause="The loops save one random state for each pipeline and tensor rank, and take the "
-    "data-parallel ranks for replicas. Theirs differ after unequal draws, or with expert seeds.",
-    upstream="Repaired for `torch_dist` in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0. Present "
-    "in 0.21.0 for the other formats.",
+    symptom="In Megatron-LM and Megatron-Bridge, every data-parallel rank silently resumes with "
+    "the first rank's RNG state.",
+    cause="The training loops save one RNG state for each pipeline-parallel and tensor-parallel "
+    "rank, and treat the data-parallel ranks as replicas. But their states differ if they have "
+    "drawn different amounts of random numbers, or if expert parallelism gives them different "
+    "seeds.",
+    upstream="Repaired for `torch_dist` in Megatron-LM 0.20.1, by "
+    "https://github.com/NVIDIA/Megatron-LM/pull/6858, and in Megatron-Bridge 0.8.0. Present in "
+    "0.21.0 for the other formats.",
     shown_by="test_each_rank_gets_its_own_random_streams",
     edits=(
         Edit.of(_saving(LM, _LM_CALL, "dp_cp_group"), _saving(LM, "...", "None")),

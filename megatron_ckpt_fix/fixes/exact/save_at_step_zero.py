@@ -11,11 +11,12 @@ def _keep_zero(place: Place, state: str) -> Edit:
 FIX = Fix(
     name="save-at-step-zero",
     title="Allow a checkpoint to be saved before the first update",
-    symptom="A save before the first update dies with `KeyError: 'exp_avg'` or `KeyError: "
-    "'master_param'`, or its resume with `KeyError: 'step'`.",
-    cause="The state does not exist yet, and a step of 0 is taken for no step. The sharded "
-    "formats get their state from `template-without-is-loading`.",
-    upstream="Present in 0.21.0, which keeps a step of 0.",
+    symptom="A save before the first update fails with `KeyError: 'exp_avg'` or `KeyError: "
+    "'master_param'`, or a resume from such a save fails with `KeyError: 'step'`.",
+    cause="The optimizer's state does not exist yet, and a step of 0 is treated as no step and is "
+    "not saved. For the sharded formats, the state is allocated by another fix, "
+    "`template-without-is-loading`.",
+    upstream="Present in 0.21.0, although that release does save a step of 0.",
     shown_by="native-step-zero-legacy",
     edits=(
         Edit.of(

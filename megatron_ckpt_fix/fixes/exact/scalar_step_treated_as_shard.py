@@ -11,11 +11,12 @@ _KEPT_LOCAL = """
 FIX = Fix(
     name="scalar-step-treated-as-shard",
     title="Stop treating Adam's scalar step as a parameter shard",
-    symptom="With torch's Adam or CPU offload: `KeyError: 'step'` at load, or "
-    "`AssertionError: (torch.Size([]), ...)` when `dp_reshardable` is saved.",
-    cause="Every tensor in a parameter's state is taken for a slice of that parameter, but "
-    "`step` is a scalar that travels in the parameter groups.",
-    upstream="The save is repaired in 0.16.1, the load in 0.21.0.",
+    symptom="With torch's Adam or CPU offload, a load fails with `KeyError: 'step'`, or a "
+    "`dp_reshardable` save fails with `AssertionError: (torch.Size([]), ...)`.",
+    cause="Every tensor in a parameter's optimizer state is treated as a shard of that parameter. "
+    "But `step` is a scalar, and it is saved with the parameter groups.",
+    upstream="The save is repaired in 0.16.1 by https://github.com/NVIDIA/Megatron-LM/pull/2874. "
+    "The load is repaired in 0.21.0.",
     shown_by="native-fully-tp2",
     edits=(
         Edit(

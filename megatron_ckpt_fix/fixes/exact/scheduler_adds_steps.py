@@ -12,9 +12,9 @@ _WHOLE_COUNT = Passage(
 FIX = Fix(
     name="scheduler-adds-steps",
     title="Replace the scheduler's step count on load instead of adding",
-    symptom="Silent. After a second load, or a rollback within one process, the learning-rate "
-    "schedule jumps ahead.",
-    cause="The saved number of steps is added to the scheduler's, instead of replacing it.",
+    symptom="After a second load, or a rollback within one process, the learning-rate schedule "
+    "silently jumps ahead.",
+    cause="The scheduler adds the saved step count to its current count, instead of replacing it.",
     upstream="Present in 0.21.0.",
     shown_by="rollback",
     edits=(

@@ -4,10 +4,12 @@ from .._places import scheduler
 FIX = Fix(
     name="scheduler-stale-weight-decay",
     title="Apply the checkpoint's weight decay to the first resumed update",
-    symptom="Silent. With `use_checkpoint_opt_param_scheduler`, the first update after a resume "
+    symptom="With `use_checkpoint_opt_param_scheduler`, the first update after a resume silently "
     "uses the configured weight decay, not the checkpoint's.",
-    cause="The scheduler writes the decay into the groups before it has restored its settings.",
-    upstream="Present in 0.21.0.",
+    cause="The scheduler writes the weight decay into the parameter groups before it has restored "
+    "its weight-decay settings from the checkpoint.",
+    upstream="Present in 0.21.0. A repair is proposed in "
+    "https://github.com/NVIDIA/Megatron-LM/pull/7468.",
     shown_by="other-decay",
     edits=(
         Edit.of(

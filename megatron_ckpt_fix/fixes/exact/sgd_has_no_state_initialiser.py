@@ -4,9 +4,10 @@ from .._places import float16_optimizer, fp32_optimizer
 FIX = Fix(
     name="sgd-has-no-state-initialiser",
     title="Allocate SGD's momentum buffers before a load",
-    symptom="With SGD: `TypeError: 'NoneType' object is not callable` while the load template is "
-    "built.",
-    cause="SGD is given no function to allocate its state, and one is called regardless.",
+    symptom="With SGD, a load fails with `TypeError: 'NoneType' object is not callable` while the "
+    "optimizer builds the state dict to load into.",
+    cause="Megatron gives SGD no `init_state_fn` to allocate its state, but calls that function "
+    "anyway.",
     upstream="Present in 0.21.0.",
     shown_by="sgd",
     edits=tuple(

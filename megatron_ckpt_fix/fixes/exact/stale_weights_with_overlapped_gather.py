@@ -8,12 +8,13 @@ _GATHER = distributed_optimizer("get_parameter_state_dp_zero")
 FIX = Fix(
     name="stale-weights-with-overlapped-gather",
     title="Finish the overlapped parameter all-gather before a save",
-    symptom="Silent. With `overlap_param_gather` in a hand-written loop, the saved weights partly "
-    "lag one update behind.",
-    cause="Each rank updates its own share, and the all-gather waits for the next forward pass. "
-    "The fix gathers when the optimizer is saved; before a save of the weights alone, call "
-    "`start_param_sync(force_sync=True)`.",
-    upstream="Present in 0.21.0. The loops of Megatron-LM and Megatron-Bridge gather first.",
+    symptom="With `overlap_param_gather` in a custom training loop, a save silently writes weights "
+    "of which some are one update behind.",
+    cause="Each rank updates only its own shard of the weights, and the all-gather is delayed "
+    "until the next forward pass. The fix runs the all-gather when the optimizer is saved. If you "
+    "save only the weights, call `start_param_sync(force_sync=True)` first.",
+    upstream="Present in 0.21.0. The training loops of Megatron-LM and Megatron-Bridge avoid it by "
+    "gathering before they save.",
     shown_by="overlap-dp2",
     edits=(
         Edit.of(

@@ -6,10 +6,10 @@ _LOAD = distributed_optimizer("load_state_dict")
 FIX = Fix(
     name="step-left-in-param-groups",
     title="Remove the step from torch Adam's parameter groups after a load",
-    symptom="Silent. With torch's Adam, the parameter groups of a resumed run hold a `step` "
-    "that never advances.",
-    cause="`state_dict` puts the step in the groups only to carry it through the checkpoint, and "
-    "`load_state_dict` leaves it there, where chained and offloaded optimizers read it.",
+    symptom="With torch's Adam, the parameter groups of a resumed run silently keep a `step` that "
+    "never advances.",
+    cause="`state_dict` puts the step in the parameter groups only to store it in the checkpoint. "
+    "`load_state_dict` leaves it there, and chained and offloaded optimizers then read it.",
     upstream="Present in 0.21.0.",
     shown_by="native",
     edits=(

@@ -23,11 +23,12 @@ def _allocating(place: Place, code: str = _ALLOCATE, *passages: Passage) -> Befo
 FIX = Fix(
     name="template-without-is-loading",
     title="Allocate optimizer state even when is_loading is not passed",
-    symptom="Without `is_loading=True`, a resume silently restarts the moments from zero, or "
-    "dies with `KeyError: 'exp_avg'`. A save before the first update lacks them likewise.",
-    cause="Only that flag allocates the optimizer's state, so without it a fresh optimizer "
-    "neither asks for its moments nor saves them.",
-    upstream="Present in 0.21.0.",
+    symptom="If `sharded_state_dict` is called without `is_loading=True`, a resume silently "
+    "restarts Adam's moments from zero, or fails with `KeyError: 'exp_avg'`. A checkpoint that is "
+    "saved before the first update lacks the moments too.",
+    cause="Only that flag makes a new optimizer allocate its state. Without it, the optimizer's "
+    "state dict has no moments, so they are neither loaded nor saved.",
+    upstream="Present in 0.21.0. Described in https://github.com/areal-project/AReaL/pull/1468.",
     shown_by="unflagged",
     edits=(
         Edit.of(

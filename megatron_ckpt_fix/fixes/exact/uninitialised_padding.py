@@ -6,9 +6,9 @@ _FILLER = "pad_tensors = {{...: torch.{}(..., dtype=..., device=...) for k, v in
 FIX = Fix(
     name="uninitialised-padding",
     title="Save the padding between parameters as zeros",
-    symptom="Harmless to a resume, but `dp_reshardable` checkpoints of equal states differ, and "
-    "may hold NaNs or stray memory.",
-    cause="The gaps between parameters are saved from `torch.empty`.",
+    symptom="Two `dp_reshardable` checkpoints of the same state differ, and may contain NaNs or "
+    "leftover memory contents. This does not harm a resume.",
+    cause="The padding between parameters is created with `torch.empty` and saved uninitialised.",
     upstream="Present in 0.21.0.",
     shown_by="test_padding_is_saved_as_zeros",
     edits=(

@@ -55,12 +55,14 @@ def _listing_keys(arguments: str) -> Edit:
 FIX = Fix(
     name="checkpoint-read-unchecked",
     title="Verify checksums and restrict pickles in torch_dist loads",
-    symptom="Silent. A `torch_dist` checkpoint with flipped or zeroed bytes loads, and its "
-    "pickles can run any code. Other damage gives `PytorchStreamReader failed` or "
-    "`UnpicklingError`, without the file's name. A load that overlaps a save may mix two saves.",
-    cause="torch does not check the CRC-32 that it stores with each item. The index, the sharded "
-    "objects and, from 0.19.2, the common state are unpickled without restriction.",
-    upstream="Present in 0.21.0, which restricts only the index.",
+    symptom="A `torch_dist` checkpoint with flipped or zeroed bytes loads silently, and its "
+    "pickles can run arbitrary code. Other damage fails with `PytorchStreamReader failed` or "
+    "`UnpicklingError`, without naming the file. A load that runs during a save may mix data from "
+    "two saves.",
+    cause="torch does not check the CRC-32 that it stores with each item. The `.metadata` index, "
+    "the sharded objects and, from 0.19.2, the common (non-sharded) state are unpickled without "
+    "restriction.",
+    upstream="Present in 0.21.0, which restricts unpickling only for the index.",
     shown_by="test_faults.py",
     edits=(
         Edit.of(

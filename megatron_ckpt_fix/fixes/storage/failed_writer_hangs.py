@@ -28,9 +28,11 @@ FIX = Fix(
     title="Raise on every rank when a checkpoint writer fails",
     symptom="A save hangs after a writer process has died, or after a write error on one rank, "
     "such as `No space left on device`.",
-    cause="The ranks wait for writers without looking whether they live. Several writes raise on "
-    "one rank while the others wait in a collective.",
-    upstream="Partly present in 0.21.0, which leaves background writers to nvidia-resiliency-ext.",
+    cause="The ranks wait for their writer processes without checking that they are alive. Also, "
+    "several writes can raise an error on one rank while the other ranks wait in a collective.",
+    upstream="Partly present in 0.21.0, which leaves background writing to nvidia-resiliency-ext. "
+    "The hang after a persistent worker dies is reported in "
+    "https://github.com/NVIDIA/Megatron-LM/issues/6970.",
     shown_by="test_faults.py",
     edits=(
         Edit.of(

@@ -4,12 +4,12 @@ from .._places import REMOVER, SAVE
 FIX = Fix(
     name="foreign-shard-unnoticed",
     title="Refuse a checkpoint that holds a file from another save",
-    symptom="Silent. A checkpoint loads although one of its files is from another save, as after "
-    "an interrupted copy.",
-    cause="Nothing ties a checkpoint's files to each other, and every save of a run has the same "
-    "names and offsets.",
-    upstream="Present in 0.21.0. From 0.17.1 the optional `integrity.json` notices it, by reading "
-    "the whole checkpoint again on one rank.",
+    symptom="A checkpoint loads silently although one of its files comes from another save, for "
+    "example after an interrupted copy.",
+    cause="Nothing records which files belong to the same save, and every save of a run uses the "
+    "same file names and offsets.",
+    upstream="Present in 0.21.0. From 0.17.1, the optional `integrity.json` detects it, but one "
+    "rank has to read the whole checkpoint again.",
     shown_by="test_only_the_sidecar_tells_a_foreign_shard",
     needs=("checkpoint-read-unchecked",),
     edits=(

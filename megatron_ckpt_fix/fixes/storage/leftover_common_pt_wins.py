@@ -4,10 +4,10 @@ from .._places import SAVE, SERIALIZATION
 FIX = Fix(
     name="leftover-common-pt-wins",
     title="Ignore a common.pt that an older checkpoint left behind",
-    symptom="Silent. After a save into the folder of an older release's checkpoint, the new "
-    "tensors load with the old iteration, arguments and scheduler.",
-    cause="From 0.19.2 the common state is stored with the tensors, but a `common.pt` is preferred "
-    "wherever there is one.",
+    symptom="After a save into a folder that holds an older release's checkpoint, a load silently "
+    "combines the new tensors with the old iteration, arguments and scheduler state.",
+    cause="From 0.19.2, the common (non-sharded) state is stored with the tensors. But the load "
+    "still prefers a `common.pt` if the folder has one.",
     upstream="Present in 0.21.0.",
     shown_by="test_a_leftover_common_file_is_ignored",
     edits=(

@@ -22,7 +22,7 @@ def _optimizer_file(place: Place, statement: str) -> Edit:
 FIX = Fix(
     name="legacy-files-read-unchecked",
     title="Verify checksums when loading legacy torch checkpoints",
-    symptom="Silent. In the legacy `torch` format, a file with flipped or zeroed bytes loads.",
+    symptom="In the legacy `torch` format, a file with flipped or zeroed bytes loads silently.",
     cause="`torch.load` does not check the CRC-32 that `torch.save` stores with each tensor.",
     upstream="Present in 0.21.0.",
     shown_by="test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error",

@@ -64,8 +64,8 @@ FIX = Fix(
     name="save-overwrites-in-place",
     title="Keep the old checkpoint until the new one is complete",
     symptom="A save that is killed, or fills the disk, destroys the checkpoint that it overwrites. "
-    "The mix of old and new may load silently. An unfinished save is reported as `not a "
-    "distributed checkpoint`, or taken for another format.",
+    "The resulting mix of old and new files may load silently. An unfinished save is reported as "
+    "`not a distributed checkpoint`, or is mistaken for another format.",
     cause="The save truncates the old files and writes into them one by one.",
     upstream="Present in 0.21.0.",
     shown_by="test_faults.py",

@@ -14,11 +14,11 @@ def _reading(module: str, function: str, statement: str, is_optional: bool = Fal
 FIX = Fix(
     name="tracker-misread",
     title="Accept a hand-edited tracker file and explain an invalid one",
-    symptom="`ERROR: Invalid metadata file` and exit status 0, for a "
-    "`latest_checkpointed_iteration.txt` that is empty, garbled, or was saved by an editor with a "
-    "byte order mark.",
-    cause="The loops take anything but plain digits for an invalid file, and then exit as if all "
-    "were well.",
+    symptom="The job prints `ERROR: Invalid metadata file` and exits with status 0 if the tracker "
+    "file, `latest_checkpointed_iteration.txt`, is empty or garbled, or was saved by an editor "
+    "with a byte order mark.",
+    cause="The training loops treat a tracker file that holds anything but plain digits as "
+    "invalid, and then exit with the status for success.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
     shown_by="test_a_typed_tracker_works",
     edits=(

@@ -42,11 +42,13 @@ FIX = Fix(
     name="tracker-written-in-place",
     title="Replace tracker files atomically once the checkpoint is on disk",
     symptom="After a kill, a power cut or a full disk, `latest_checkpointed_iteration.txt` is "
-    "empty (`ERROR: Invalid metadata file`), `latest_train_state.pt` is truncated, or they name a "
-    "checkpoint that is not all on disk.",
-    cause="The loops truncate and rewrite them, and do not sync the checkpoint first. Up to 0.6.2, "
-    "Bridge writes the checkpoint's `run_config.yaml` after them.",
-    upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
+    "empty (`ERROR: Invalid metadata file`) or `latest_train_state.pt` is truncated. These tracker "
+    "files may also point to a checkpoint that is not completely on disk.",
+    cause="The training loops truncate and rewrite the tracker files in place, and do not sync the "
+    "checkpoint to disk first. Up to 0.6.2, Megatron-Bridge also writes the checkpoint's "
+    "`run_config.yaml` only after the tracker files.",
+    upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0. The late `run_config.yaml` "
+    "was repaired by https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/5746.",
     shown_by="test_a_save_cut_off_at_its_trackers_resumes_exactly",
     edits=(
         Edit.of(After(_LM, "torch.save(state_dict, checkpoint_name)", _SYNC, (_SYNCING,))),

@@ -18,8 +18,8 @@ def _reading(package: str, loader: str, argument: str) -> Edit:
 FIX = Fix(
     name="train-state-read-unchecked",
     title="Verify checksums when loading train_state.pt",
-    symptom="Silent. A `train_state.pt` with a flipped bit loads, and gives another step or "
-    "position in the data.",
+    symptom="A `train_state.pt` with a flipped bit loads silently, and the job resumes at the "
+    "wrong step or the wrong position in the data.",
     cause="`torch.load` does not check the CRC-32 that `torch.save` stores with each tensor.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
     shown_by="test_the_train_state_is_checked",

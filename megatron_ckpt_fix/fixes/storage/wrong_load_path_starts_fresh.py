@@ -15,8 +15,11 @@ _LOAD = Place(LM, "load_checkpoint")
 FIX = Fix(
     name="wrong-load-path-starts-fresh",
     title="Warn when a wrong load path makes training start from scratch",
-    symptom="Silent in Megatron-Bridge. With a mistyped load path, training starts from scratch.",
-    cause="A missing tracker counts as a first launch. Megatron-LM warns alike of both.",
+    symptom="With a mistyped load path, training starts from scratch. Megatron-Bridge does so "
+    "silently.",
+    cause="A load path without a tracker file, such as `latest_checkpointed_iteration.txt`, is "
+    "treated as a first launch. Megatron-LM prints the same warning for a wrong path as for a real "
+    "first launch.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0.",
     shown_by="test_a_mistyped_path_warns",
     edits=(
