@@ -50,7 +50,8 @@ if __name__ == "__main__":
     machine.prepare("native", False)
     for label, disable in (("without the fix", FIX), ("with it", "")):
         with tempfile.TemporaryDirectory() as scratch:
-            (checkpoint := Path(scratch, "checkpoint")).mkdir()
+            checkpoint = Path(scratch, "checkpoint")
+            checkpoint.mkdir()
             launcher = Launcher("native", False, Path(scratch), fork=True)
             (report,) = launcher.run(functools.partial(measure, checkpoint), 1, disable, "memory")
             print(f"{label}\n{report}")

@@ -70,7 +70,8 @@ def _prepare(scratch: Path) -> None:
 
     machine.prepare("native", False)
     for number, shape in enumerate(_SHAPES):
-        (folder := scratch / f"job{number}").mkdir()
+        folder = scratch / f"job{number}"
+        folder.mkdir()
         Launcher("native", False, scratch, True, 600).run(
             functools.partial(_save, shape, folder), 2, "", "save"
         )

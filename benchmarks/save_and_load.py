@@ -127,9 +127,8 @@ def _cell(costs: list[_Cost], stock: list[_Cost]) -> str:
         min(cost.cpu for cost in each) for each in (costs, stock)
     )  # Noise only adds.
     cpu = f"{best:.2f} s" if costs is stock else f"{best / stock_best:.2f}x"
-    return f"{cpu}, +{median.megabytes:.0f} MB" + f", fsync {median.fsync:.2f} s" * bool(
-        median.fsync
-    )
+    text = f"{cpu}, +{median.megabytes:.0f} MB"
+    return f"{text}, fsync {median.fsync:.2f} s" if median.fsync else text
 
 
 if __name__ == "__main__":

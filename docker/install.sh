@@ -11,10 +11,11 @@ fail() {
     exit 1
 }
 
+# Takes a folder of patches, and the first digits of those to apply.
 apply_series() {
     local patch
     while read -r patch; do
-        [[ $patch == ["$digits"]* ]] || continue
+        [[ $patch == ["$2"]* ]] || continue
         git -C "$megatron" -c user.name=megatron-ckpt-fix \
             -c user.email=patches@megatron-ckpt-fix.invalid am --keep-cr "$1/$patch"
     done <"$1/series"
@@ -31,10 +32,9 @@ series=${PATCH_SERIES:-$(awk -v c="$MEGATRON_COMMIT" '$1 == c {print $2}' "$proj
 tiers=$(tr -d '[:space:]' <<<"${TIERS-all}" | tr '[:upper:]' '[:lower:]')
 # Each tier's patches have a first digit of their own.
 case $tiers in
-exact) digits=1 ;;
+exact | exact,guard) digits=1 ;; # The committed guard builds on storage, so it is generated.
 exact,storage) digits=12 ;;
 exact,storage,guard | all) digits=123 ;;
-exact,guard) digits=13 ;;
 *) fail "TIERS must be exact, exact,storage, exact,guard or exact,storage,guard, not '$TIERS'" ;;
 esac
 torch=$(torch_version) || fail "the base image must bring torch"
@@ -51,10 +51,10 @@ GIT_CONFIG_GLOBAL=/tmp/gitconfig git -C "$megatron" fetch --depth 1 "$MEGATRON_R
 rm /tmp/gitconfig
 git -C "$megatron" checkout --quiet -b patched "$MEGATRON_COMMIT"
 
-[[ -z $series ]] || apply_series "$project/patches/$series"
+[[ -z $series ]] || apply_series "$project/patches/$series" "$digits"
 # Everything, for a commit with no series. Otherwise what a wheel lacks, such as megatron/training.
 megatron-ckpt-fix patch "$megatron" --only "$tiers" --output "$generated"
-apply_series "$generated"
+apply_series "$generated" 123
 megatron-ckpt-fix patch "$megatron" --only "$tiers" --check
 
 python3 -m pip install --no-cache-dir --no-deps --editable "$megatron"

@@ -26,7 +26,8 @@ build() {
     buildah build --file "$context/docker/Dockerfile" --tag patched \
         --build-context "megatron-git=$repository" \
         --build-arg BASE_IMAGE=localhost/base --build-arg MEGATRON_REPOSITORY=file:///mnt/megatron-git \
-        --build-arg "MEGATRON_COMMIT=$1" --build-arg "PATCH_SERIES=${2:-}" "$context"
+        --build-arg "MEGATRON_COMMIT=$1" --build-arg "PATCH_SERIES=${2:-}" \
+        --build-arg "TIERS=${3:-exact,storage,guard}" "$context"
 }
 selftest_without_plugin() {
     container=$(buildah from patched)
@@ -114,10 +115,16 @@ echo "== The committed series"
 build "$release" | tee "$work/log"
 grep -q "shared-step-tensor  *in-source" <(sed '/written/q' "$work/log")  # Before any was generated.
 selftest_without_plugin
+echo "== The first tier alone"
+build "$release" "" exact
+container=$(buildah from patched)
+buildah run "$container" bash -c 'cd megatron/core/ckpt_fix && [[ -d exact && ! -e storage && ! -e guard ]]'
+buildah rm "$container"
+selftest_without_plugin
 echo "== A generated series"
 build "$between"
 selftest_without_plugin
 echo "== Builds that must fail"
 must_fail "patch does not apply" "$fork" core-0.16.1
 must_fail "shared-step-tensor is unrecognised" "$fork"
-echo "2 images ran the selftest, and 2 bad builds were refused."
+echo "3 images ran the selftest, and 2 bad builds were refused."

@@ -4,6 +4,7 @@ import argparse
 
 from ..offline.check.findings import Report
 from ..offline.workers import Team
+from ..runtime.wording import counted
 from ._checkpoints import add_checkpoint, in_units, print_findings, print_notes, with_team
 from ._output import add_json_flag, print_json, print_line
 
@@ -28,8 +29,9 @@ def run(options: argparse.Namespace) -> int:
     else:
         print_findings(report.findings)
         print_notes(report.notes)
-        count = len(report.findings)
-        outcome = f"{count or 'no'} finding{'s' * (count != 1)}"
-        scope = "metadata and sizes" if options.quick else in_units(report.bytes_read)
-        print_line(f"{report.path}: {outcome}" + f" in {scope}." * (not count) + "." * bool(count))
+        if report.findings:
+            print_line(f"{report.path}: {counted(len(report.findings), 'finding')}.")
+        else:
+            scope = "metadata and sizes" if options.quick else in_units(report.bytes_read)
+            print_line(f"{report.path}: no findings in {scope}.")
     return 1 if report.findings else 0

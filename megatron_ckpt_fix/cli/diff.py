@@ -69,7 +69,7 @@ def _print_report(found: "Diff", is_exact: bool) -> None:
         print_line(f"Not compared: {reason}")
     print_notes(found.notes)
     scope = f"{found.tensors:,} tensors and {found.values:,} other values"
-    masked = f" {found.padding:,} elements of padding were masked." * bool(found.padding)
+    masked = f" {found.padding:,} elements of padding were masked." if found.padding else ""
     if count := len(found.differences):
         print_line(
             f"{count:,} {'key differs' if count == 1 else 'keys differ'}, of {scope}.{masked}"

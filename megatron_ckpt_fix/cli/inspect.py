@@ -38,7 +38,7 @@ def _print_summary(report: dict[str, Any]) -> None:
     rows = {
         "path": [report["path"]],
         "iteration": ["not recorded" if report["iteration"] is None else str(report["iteration"])],
-        "format": [report["format"] + ", with ckpt_fix.json" * report["sidecar"]],
+        "format": [report["format"] + (", with ckpt_fix.json" if report["sidecar"] else "")],
         **(_optimizer_rows(optimizer) if optimizer else {"optimizer": ["not saved"]}),
         "parallel sizes": [", ".join(layout) or "not recorded"],
         "writing ranks": [str(report["writing_ranks"])],
@@ -47,7 +47,7 @@ def _print_summary(report: dict[str, Any]) -> None:
         "classes": report["classes"],
     }
     print_columns(
-        (name * (n == 0), text) for name, row in rows.items() for n, text in enumerate(row)
+        ("" if n else name, text) for name, row in rows.items() for n, text in enumerate(row)
     )
     print_notes(report["notes"])
 

@@ -13,6 +13,7 @@ from ..parity.comparison import CAUSES, Comparison, Key, Mismatch, compare
 from ..parity.trace import GRADIENTS, INPUTS, OUTPUTS, STATE, UPDATE, Trace
 from ..runtime import components
 from ..runtime.errors import CheckpointFixError
+from ..runtime.wording import counted
 from ._output import add_json_flag, print_columns, print_json, print_line
 
 _STATE_COLUMNS = {
@@ -101,10 +102,10 @@ def _print_grid(result: Comparison) -> None:
 
 def _print_conclusion(result: Comparison) -> None:
     if result.unread:
-        print_line(f"Not compared, being quantized or freed: {len(result.unread):,} tensors.")
+        print_line(f"Not compared: {len(result.unread):,} tensors that were quantized or freed.")
     if result.first_step is None:
         steps, ranks = len(result.steps), result.ranks
-        print_line(f"Equal at {_count(steps, 'step')} in common, on {_count(ranks, 'rank')}.")
+        print_line(f"Equal at {counted(steps, 'step')} in common, on {counted(ranks, 'rank')}.")
     else:
         print_line(f"First difference at step {result.first_step}: {CAUSES[result.cause]}.")
         by_component: dict[str, list[Mismatch]] = {}
@@ -124,11 +125,10 @@ def _print_conclusion(result: Comparison) -> None:
 def _describe(mismatches: list[Mismatch]) -> str:
     first = mismatches[0]
     names, ranks = ({getattr(each, key) for each in mismatches} for key in ("name", "rank"))
-    values = " is {} against {}".format(*first.values) * (first.component in _WITH_VALUES)
-    more = f", and {len(names) - 1:,} more" * (len(names) > 1)
-    others = f" and {_count(len(ranks) - 1, 'other')}" * (len(ranks) > 1)
-    return f"{first.name}{values}{more}, on rank {first.rank}{others}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    text = first.name
+    if first.component in _WITH_VALUES:
+        text += " is {} against {}".format(*first.values)
+    if len(names) > 1:
+        text += f", and {len(names) - 1:,} more"
+    text += f", on rank {first.rank}"
+    return f"{text} and {counted(len(ranks) - 1, 'other')}" if len(ranks) > 1 else text

@@ -46,6 +46,5 @@ def _print_report(result: "Repair") -> None:
         print_line("Nothing was written, since a copy would hide the damage.")
     else:
         state = "still has what is listed above" if result.findings else "passes the check"
-        print_line(
-            f"Wrote {result.output}, {'a plain copy, ' * (not result.repaired)}which {state}."
-        )
+        what = result.output if result.repaired else f"{result.output}, a plain copy"
+        print_line(f"Wrote {what}, which {state}.")

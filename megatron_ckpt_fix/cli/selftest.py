@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scenarios",
         nargs="*",
         metavar="SCENARIO",
-        help="default: the common ones. Choose from all (of Megatron), pytorch (all without it), "
-        + ", ".join(SCENARIOS | PYTORCH),
+        help="by default the common ones. `all` is every Megatron scenario, and `pytorch` every "
+        "plain PyTorch one. Or choose from: " + ", ".join(SCENARIOS | PYTORCH),
     )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep logs and checkpoints there")
     parser.add_argument(
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=0,
         metavar="SEED",
-        help="run rows that cover every pair of options, with the fixes only",
+        help="run generated scenarios that cover every pair of options, with the fixes only",
     )
     add_json_flag(parser)
 
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     scenarios = _chosen(",".join(options.scenarios), options.sweep)
     needs_megatron = any(scenario.adam != "torch" for scenario in scenarios)
     if missing := missing_requirements(needs_megatron):
-        hint = ". `selftest pytorch` needs only torch" * needs_megatron
+        hint = ". `selftest pytorch` needs only torch" if needs_megatron else ""
         raise CheckpointFixError("; ".join(missing) + hint)
     disabled = os.environ.get(settings.DISABLE, "")
     variants = {"stock": STOCK, "fixed": Variant(disabled, disabled)}
@@ -96,8 +96,8 @@ def _print_report(results: list[Result]) -> None:
             print(f"The {kind} Adam on the {device.upper()} is {adam}.")
     for result in results:
         fixed = result.verdicts["fixed"]
-        for line in filter(None, [fixed.detail, *fixed.guard * fixed.alarm]):
+        for line in filter(None, [fixed.detail, *(fixed.guard if fixed.alarm else ())]):
             print(f"{result.scenario.name}: {line}")
-    counts = Counter(result.verdicts["fixed"].outcome for result in results)
-    summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    tally = Counter(result.verdicts["fixed"].outcome for result in results)
+    summary = ", ".join(f"{count} {outcome}" for outcome, count in tally.items())
     print(f"With the fixes: {summary}. Each of {STEPS} steps was compared bit for bit.")

@@ -15,6 +15,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..runtime.errors import require_version
 from .folder import TreeError, inside
 
 JOURNAL = ".megatron-ckpt-fix.journal"
@@ -77,8 +78,7 @@ def finish(root: Path) -> None:
         return
     try:
         listed = json.loads(journal.read_text())
-        if listed["version"] != _VERSION:
-            raise TreeError(f"{journal} is from a newer megatron-ckpt-fix: upgrade it")
+        require_version(listed["version"], _VERSION, journal, TreeError)
         replaced, deleted = (
             [_target(root, p) for p in listed[key]] for key in ("replace", "delete")
         )

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ..runtime.errors import require_version
 from .folder import Folder, TreeError, encode
 from .rewrite import Splice, newline_of, rewrite, split_lines
 from .stages import Hunk, Stage
@@ -41,8 +42,7 @@ def read_record(folder: Folder) -> list[Entry]:
         return []
     try:
         record = json.loads(text)
-        if record["version"] != _VERSION:
-            raise TreeError(f"{folder.root / RECORD} is from a newer megatron-ckpt-fix: upgrade it")
+        require_version(record["version"], _VERSION, folder.root / RECORD, TreeError)
         return [
             Entry(
                 entry["fix"],

@@ -21,7 +21,8 @@ def reachable_functions(module: ModuleType, name: str) -> Iterator[FunctionType]
     waiting: collections.deque[object] = collections.deque([target])
     seen: dict[int, object] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
-        if id(item := waiting.popleft()) not in seen:
+        item = waiting.popleft()
+        if id(item) not in seen:
             seen[id(item)] = item
             if type(item) is FunctionType:
                 yield item

@@ -25,9 +25,9 @@ _BOUND_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_b
 
 
 def summarise(given: str, team: Team) -> dict[str, Any]:
-    place = locate(given)
-    checkpoint = open_complete(place.folder, team)
-    facts = read_facts(checkpoint, place.name, team)
+    location = locate(given)
+    checkpoint = open_complete(location.folder, team)
+    facts = read_facts(checkpoint, location.name, team)
 
     def names(item: Item) -> frozenset[str]:
         return checkpoint.contents(item, checkpoint.open(item).archive).names
@@ -38,7 +38,7 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     optimizer = _optimizer(checkpoint, facts)
     is_bound = optimizer and facts.format in _BOUND_TO_LAYOUT
     return {
-        "path": str(place.folder),
+        "path": str(location.folder),
         "iteration": facts.iteration,
         "format": checkpoint.format,
         "sidecar": bool(checkpoint.stored.sidecar),
@@ -48,7 +48,7 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
         "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names.union(*classes)),
-        "notes": [*place.notes, *filter(None, [facts.run_config_damage])],
+        "notes": [*location.notes, *filter(None, [facts.run_config_damage])],
     }
 
 
@@ -91,7 +91,7 @@ def _kind(group: dict[str, Any]) -> str:
         kind = "Adam" if "offload_fraction" in group else "FusedAdam"
     else:
         kind = "unknown"
-    return kind + " with CPU offload" * ("offload_fraction" in group)
+    return f"{kind} with CPU offload" if "offload_fraction" in group else kind
 
 
 def _sizes(checkpoint: Checkpoint) -> dict[str, int]:

@@ -14,7 +14,8 @@ from ..runtime.disk.durable import sync
 from ..runtime.disk.journal import finish_interrupted_save
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.paths import GUARD, MANIFEST, TEMPORARY, TRACKER, is_local
-from .check.findings import Finding, Report, some_of
+from ..runtime.wording import some_of
+from .check.findings import Finding, Report
 from .check.run import check_location
 from .masters.links import Link
 from .reader.checkpoint import Checkpoint
@@ -38,52 +39,53 @@ class Repair:
 
 def repair(given: str, output: str, team: Team) -> Repair:
     try:
-        place = locate(given)
+        location = locate(given)
     except Damaged as error:
         report = Report(given)
         report.add("damaged", error)
         return Repair(given, findings=report.findings)
     with contextlib.suppress(Damaged):  # The check of the copy reports that.
-        require_torch_dist(place.folder)
-        if pytorch_format.read_manifest(place.folder):
+        require_torch_dist(location.folder)
+        if pytorch_format.read_manifest(location.folder):
             raise CheckpointFixError(f"{given} is not Megatron's, whose faults `repair` mends")
-    target, result = _new_folder(output, place), Repair(str(place.folder))
+    target, result = _new_folder(output, location), Repair(str(location.folder))
     with tempfile.TemporaryDirectory(prefix=f"{TEMPORARY}repair-", dir=target.parent) as scratch:
         top = Path(scratch, "copy")
-        copy = place._replace(folder=top / place.name if place.parent else top)
-        _copy(place.folder, copy.folder, team)
-        if place.parent:
-            _write_trackers(place.parent, copy)
+        copy = location._replace(folder=top / location.name if location.parent else top)
+        _copy(location.folder, copy.folder, team)
+        if location.parent:
+            _write_trackers(location.parent, copy)
         report, rebuildable = check_location(copy, team)
         if report.has("interrupted"):
             finish_interrupted_save(copy.folder)
             result.repaired.append("Finished an interrupted save.")
             report, rebuildable = check_location(copy, team)
         if report.has(*_BEYOND_REPAIR):
-            return _concluded(Repair(result.path), report, copy.folder, place.folder)
+            return _concluded(Repair(result.path), report, copy.folder, location.folder)
         result.repaired += _mend(Checkpoint(copy.folder), rebuildable, team)
         if result.repaired:
             report = check_location(copy, team).report
             if report.has(*_BEYOND_REPAIR):
                 raise CheckpointFixError(f"the copy fails its check: {report.findings[0].problem}")
-        if place.parent:
-            result.repaired += [f"Made both trackers name {place.name}."] * bool(place.notes)
-            if others := set(os.listdir(place.parent)) - set(os.listdir(top)):
+        if location.parent:
+            if location.notes:
+                result.repaired.append(f"Made both trackers name {location.name}.")
+            if others := set(os.listdir(location.parent)) - set(os.listdir(top)):
                 report.notes.append(
-                    f"The rest of {place.parent} was not copied: {some_of(others)}."
+                    f"The rest of {location.parent} was not copied: {some_of(others)}."
                 )
         _publish(top, target)
     result.output = str(target)
     return _concluded(result, report, copy.folder, target / copy.folder.relative_to(top))
 
 
-def _new_folder(output: str, place: Location) -> Path:
+def _new_folder(output: str, location: Location) -> Path:
     if not is_local(output):
         raise CheckpointFixError(f"{output!r} is not a path on a file system")
     if os.path.lexists(output):
         raise CheckpointFixError(f"{output} exists already: repair writes only to a new folder")
     target = Path(os.path.realpath(output))
-    if any(target.is_relative_to(each) for each in (place.folder, place.parent) if each):
+    if any(target.is_relative_to(each) for each in (location.folder, location.parent) if each):
         raise CheckpointFixError(f"{output} is inside the input, which repair never changes")
     if not target.parent.is_dir():
         raise CheckpointFixError(f"the folder {target.parent} does not exist")
@@ -109,7 +111,8 @@ def _copy(source: Path, target: Path, team: Team) -> None:
     def copy_file(path: Path) -> None:
         if not path.is_file():
             raise CheckpointFixError(f"{path} is not a file, and cannot be copied")
-        shutil.copyfile(path, copied := target / path.relative_to(source))
+        copied = target / path.relative_to(source)
+        shutil.copyfile(path, copied)
         copied.chmod(path.stat().st_mode & 0o777 | 0o600)
 
     team.map("Copying", copy_file, files, lambda path: path.stat().st_size if path.exists() else 0)
@@ -120,7 +123,10 @@ def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[s
     manifest, changed = read_manifest(folder), {link.weight.file for link in rebuildable}
     if unused := leftovers(checkpoint):
         for path in (folder / name for name in unused):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         done.append(f"Dropped leftovers of other saves: {some_of(unused)}.")
     if rebuildable:
         rebuild = functools.partial(rebuild_weight, checkpoint)

@@ -23,8 +23,7 @@ _DESCRIPTOR = b"PK\7\x08"  # Follows a record, with its CRC.
 
 
 def rebuild_weight(checkpoint: Checkpoint, link: Link) -> None:
-    archive = checkpoint.open(link.weight).archive
-    view = checkpoint.view(link.weight, archive)
+    view = checkpoint.open_chunk(link.weight).view
     with _rewriting(checkpoint, link.weight, view.record) as record:
         weights = flat(bits_in(numpy.frombuffer(record, numpy.uint8), view))
         for part in link.parts:

@@ -1,5 +1,6 @@
-"""Gives each step of two traces its training position. The optimizer's own count has no say.
+"""Gives each step of two traces its position in the training run.
 
+The optimizer's own step count is not used, because a bad resume can corrupt it.
 Megatron-LM's and Megatron-Bridge's loops tell their iteration. Elsewhere a run counts from 1, and
 a resumed one goes on from the step whose weights, checkpoint or data it has.
 """
@@ -66,8 +67,8 @@ def _start_of(leg: Leg, others: list[Placed]) -> int | None:
         equal = {key for key, values in step.stages.items() if other.stages.get(key) == values}
         has_inputs = (INPUTS, INPUTS) in equal and bool(leg.loads)
         # After a load, initial weights may as well mean that it has lost them.
-        counts = position > 1 or not leg.loads or len(equal) == len(step.stages)
-        has_weights, has_masters = (counts and key in equal for key in (_WEIGHTS, _MASTERS))
+        is_telling = position > 1 or not leg.loads or len(equal) == len(step.stages)
+        has_weights, has_masters = (is_telling and key in equal for key in (_WEIGHTS, _MASTERS))
         evidence = has_weights, position == saved, has_masters, has_inputs or _WEIGHTS in equal
         candidates.append(((*evidence, len(equal)), position))
         if _MASTERS in step.stages:

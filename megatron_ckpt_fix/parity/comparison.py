@@ -147,7 +147,7 @@ def _nothing_in_common(
     if last:
         reason = f"the first trace has {spans[0]} and the second {spans[1]}"
     else:
-        reason = "it took no step, or has the weights, data and checkpoint of no other step"
+        reason = "it took no step, or its weights, data and checkpoint match no other traced step"
     return CheckpointFixError(
         f"the last run in {trace.name} has no step in common with the other trace: on rank {rank} "
         f"{reason}. Trace one run straight through the checkpoint, and one resumed from it"

@@ -15,8 +15,10 @@ from ..runtime import components, optimizer_view
 from ..runtime.guard import participants
 from ..runtime.guard.fingerprints import Box, Sums, is_readable
 from ..runtime.guard.loop_progress import loop_progress
+from ..runtime.guard.optimizer_state import ParameterState, parameter_states
 from ..runtime.guard.random_streams import live_streams
 from ..runtime.optimizer_view import Slot
+from ..runtime.trees import leaves
 from .trace import GRADIENTS, INPUTS, OUTPUTS, STAGES, STATE, UPDATE, Stages, Writer
 
 
@@ -102,7 +104,7 @@ class Recorder:
         try:
             parts = [] if optimizer is None else optimizer_view.parts_of(optimizer)
             _read_state(step, STATE, parts)
-            for name, slot in _slots(step, parts):
+            for name, _, slot in _states(step, parts):
                 step.add_tensor(GRADIENTS, GRADIENTS, name, _gradient(slot))
             now = live_streams()
             for name, digest in step.streams.items():
@@ -138,9 +140,10 @@ def _read_state(step: _Step, stage: str, parts: list[Any]) -> None:
             if isinstance(tensor, torch.nn.Parameter):
                 step.add_tensor(stage, components.WEIGHTS, name, tensor)
     groups: dict[int, Slot] = {}
-    for name, slot in _slots(step, parts):
-        for component, kind, held in slot.tensors():
-            step.add_tensor(stage, component, f"{name} {kind}".rstrip(), held)
+    for state in _states(step, parts):
+        name, _, slot = state
+        for component, suffix, held in state.tensors():
+            step.add_tensor(stage, component, name + suffix, held)
         step.add(stage, components.STEPS, name, slot.step)
         groups.setdefault(id(slot.group), slot)
     facts = [(components.LOSS_SCALE, "", optimizer_view.scaler_of(part)) for part in parts]
@@ -178,10 +181,9 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return _unwrapped(children["module"]) if is_wrapper else model
 
 
-def _slots(step: _Step, parts: list[Any]) -> Iterator[tuple[str, Slot]]:
+def _states(step: _Step, parts: list[Any]) -> Iterator[ParameterState]:
     names = {id(tensor): name for name, tensor in _weights(step.models).items()}
-    for number, slot in enumerate(slot for part in parts for slot in optimizer_view.slots_of(part)):
-        yield names.get(id(slot.param), f"parameter {number}"), slot
+    return parameter_states(parts, names, with_unnamed=True)
 
 
 def _gradient(slot: Slot) -> torch.Tensor | None:
@@ -193,11 +195,9 @@ def _gradient(slot: Slot) -> torch.Tensor | None:
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, f"{name}[{key}]")
+    for path, leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield name + "".join(f"[{key}]" for key in path), leaf
 
 
 def _as_matrix(shape: torch.Size) -> tuple[int, int]:

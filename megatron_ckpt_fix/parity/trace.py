@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..runtime.errors import CheckpointFixError
+from ..runtime.errors import CheckpointFixError, require_version
 
 _VERSION = 1
 _PATTERN = "rank*.jsonl"
@@ -134,8 +134,8 @@ def _lines(path: Path) -> Iterator[tuple[int, Any]]:
 def _header(path: Path) -> dict[str, int] | None:
     for number, header in _lines(path):
         version = header.get("trace") if isinstance(header, dict) else None
-        if isinstance(version, int) and version > _VERSION:
-            raise CheckpointFixError(f"{path} is from a newer megatron-ckpt-fix: upgrade it")
+        if isinstance(version, int):
+            require_version(version, _VERSION, path)
         fields = ("rank", "ranks", "started")
         if version != _VERSION or not all(isinstance(header.get(key), int) for key in fields):
             raise _damaged(path, number, "it is not the start of a trace")
@@ -155,13 +155,15 @@ def _legs_in(path: Path) -> list[Leg]:
             if line["event"] == "names":
                 names = line
             elif line["event"] == "step":
-                if line["count"] != (count := count + 1):
+                count += 1
+                if line["count"] != count:
                     raise ValueError("a step before it is missing")
                 legs[-1].steps.append(_step(line, names))
             elif line["event"] == "save":
                 legs[-1].saves.append((str(line["path"]), float(line["time"]), len(legs[-1].steps)))
             elif line["event"] == "load":
-                legs += [Leg()] * bool(legs[-1].steps)
+                if legs[-1].steps:
+                    legs.append(Leg())
                 legs[-1].loads.append((str(line["path"]), float(line["time"])))
             else:
                 raise ValueError("its event is unknown")

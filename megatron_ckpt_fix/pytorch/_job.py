@@ -11,7 +11,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from ..runtime.collectives import failing_together
 from ..runtime.errors import CheckpointFixError
-from ._names import some, unwrapped_name
+from ..runtime.wording import some_of
+from ._names import unwrapped_name
 from ._owners import find_helpers
 
 
@@ -45,7 +46,9 @@ class Job:
         buffers = set(map(id, model.buffers()))
         self.buffers = {name for name, tensor in self.tensors.items() if id(tensor) in buffers}
         if on_meta := [name for name, tensor in self.tensors.items() if tensor.is_meta]:
-            raise CheckpointFixError(f"on the meta device: {some(on_meta)}. Call `to_empty` first")
+            raise CheckpointFixError(
+                f"these tensors are on the meta device: {some_of(on_meta)}. Call `to_empty` first"
+            )
 
     def ties(self) -> list[list[str]]:
         """The names of each tensor that has several."""
@@ -71,7 +74,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def together(doing: str) -> Iterator[None]:
+def all_ranks_failing_together(doing: str) -> Iterator[None]:
     """A failure on one rank is a `CheckpointFixError` on all. The block holds no collective."""
     with failing_together(), explained(doing):
         yield
@@ -95,7 +98,8 @@ def _torch_class(instance: Any) -> str:
     inner = [_torch_class(each) for each in getattr(instance, "_schedulers", ())]
     if not (type(instance).__module__.startswith("torch.optim") and all(inner)):
         return ""
-    return type(instance).__name__ + f"({', '.join(inner)})" * bool(inner)
+    name = type(instance).__name__
+    return f"{name}({', '.join(inner)})" if inner else name
 
 
 def _is_weight(name: str, value: Any) -> bool:

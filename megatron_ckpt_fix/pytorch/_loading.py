@@ -10,11 +10,12 @@ from ..runtime import collectives, log
 from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import AnyPath
+from ..runtime.wording import some_of
 from . import _optimizers, _rank_state
 from ._guarding import verify
-from ._job import Job, explained, together
+from ._job import Job, all_ranks_failing_together, explained
 from ._matching import Pairing, Pairs
-from ._names import Prefixes, some
+from ._names import Prefixes
 from ._owners import Owned
 from ._shards import fill
 from ._sources import SavedState, open_saved_state
@@ -48,51 +49,67 @@ def load(
     values. Tensors under the `grow` prefixes may be larger than the saved ones.
     """
     doing = f"load {path}"
-    with together(doing):
+    with all_ranks_failing_together(doing):
         job = Job(model, optimizer, scheduler, scaler, data, helpers)
         if weights_only:
             job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
-        source = open_saved_state(path)
+        checkpoint = open_saved_state(path)
     if collectives.all_gather_nonempty(
-        source.identity != collectives.broadcast_from_rank_0(lambda: source.identity)
+        checkpoint.identity != collectives.broadcast_from_rank_0(lambda: checkpoint.identity)
     ):
-        with together(doing), source.unchanged():  # Then that is why they differ.
+        with (
+            all_ranks_failing_together(doing),
+            checkpoint.unchanged(),
+        ):  # Then that is why they differ.
             pass
         raise CheckpointFixError(f"the ranks were given different checkpoints, such as {path}")
     with explained(doing):
         owned = Owned(model, job.helpers) if job.helpers else None
         live = _owned_weights(job, owned) if owned else job.tensors
         held = owned.state(job.optimizers[0], True) if owned and job.optimizers else {}
-    with together(doing), source.unchanged():
-        match = Pairing(job, live, source, keep, grow)
-        plan = _Plan(job, source, match, weights_only, rng)
+    with all_ranks_failing_together(doing), checkpoint.unchanged():
+        pairing = Pairing(job, live, checkpoint, keep, grow)
+        plan = _Plan(job, checkpoint, pairing, weights_only, rng)
         plan.add_optimizers(owned, held)
-        restored = Restored(plan.components, {**(extra or {}), **source.extra()}, source.config())
+        restored = Restored(
+            plan.components, {**(extra or {}), **checkpoint.extra()}, checkpoint.config()
+        )
 
-    with together(doing):  # First, since only its own load can tell whether the state fits.
+    with all_ranks_failing_together(
+        doing
+    ):  # First, since only its own load can tell whether the state fits.
         if job.data is not None:
             _rank_state.set_position(job.data, plan.own["data"])
-    with together(f"{doing}, and the job is now partly loaded"), source.unchanged():
-        source.fill(match.weights)
+    with (
+        all_ranks_failing_together(f"{doing}, and the job is now partly loaded"),
+        checkpoint.unchanged(),
+    ):
+        checkpoint.fill(pairing.weights)
         for name, value in plan.own.get("model", {}).items():
-            if name in match.objects:
-                match.objects[name] = value
-            elif name in job.buffers - match.kept:
+            if name in pairing.objects:
+                pairing.objects[name] = value
+            elif name in job.buffers - pairing.kept:
                 fill(job.tensors[name], value)
     with explained(doing):
         if owned:
             owned.set_weights(live)
         if owned and job.optimizers:
             owned.set_state(job.optimizers[0], plan.optimizers[0])
-    with together(f"{doing}, and the job is now partly loaded"):
-        job.commit(match.objects)
+    with all_ranks_failing_together(f"{doing}, and the job is now partly loaded"):
+        job.commit(pairing.objects)
         plan.restore_the_rest(has_optimizers=not owned)
-    if source.ranks:
+    if checkpoint.ranks:
         verify(
-            job, source.path, match.kept | match.grown, "rng" in plan.components, "data" in plan.own
+            job,
+            checkpoint.path,
+            pairing.kept | pairing.grown,
+            "rng" in plan.components,
+            "data" in plan.own,
         )
     else:
-        log.log_note(f"loaded {', '.join(plan.components)}, not verified: {path} is not ours")
+        log.log_note(
+            f"loaded {', '.join(plan.components)}, not verified: another program saved {path}"
+        )
     return restored
 
 
@@ -107,33 +124,36 @@ class _Plan:
     """All that a load will set beside the weights, read and checked."""
 
     def __init__(
-        self, job: Job, source: SavedState, match: Pairing, weights_only: bool, rng: bool
+        self, job: Job, checkpoint: SavedState, pairing: Pairing, weights_only: bool, rng: bool
     ) -> None:
-        self._job, self._source, self._match = job, source, match
+        self._job, self._checkpoint, self._pairing = job, checkpoint, pairing
         self.optimizers: list[Any] = []
-        same_ranks = source.ranks in (None, collectives.size())
-        self.own = source.rank_state(collectives.rank()) if same_ranks else {}
+        same_ranks = checkpoint.ranks in (None, collectives.size())
+        self.own = checkpoint.rank_state(collectives.rank()) if same_ranks else {}
         self._random = self.own.get("random") if rng and not weights_only else None
         for argument, live in job.kinds().items():
-            saved = source.common.get("kinds", {}).get(argument)
+            saved = checkpoint.common.get("kinds", {}).get(argument)
             if saved and live and all([*saved, *live]) and saved != live:
                 raise CheckpointFixError(
-                    f"{source.path} holds the state of another kind of {argument}: {some(saved)}, "
-                    f"not {some(live)}. To start afresh, leave `{argument}` out of the call"
+                    f"{checkpoint.path} holds the state of another kind of {argument}: "
+                    f"{some_of(saved)}, not {some_of(live)}. To start afresh, leave `{argument}` "
+                    "out of the call"
                 )
         self._schedulers = self._saved_schedulers() if job.schedulers else []
         self._scaler = None if job.scaler is None else self._saved_scaler()
         if job.data is not None and not same_ranks:
             raise CheckpointFixError(
-                f"{source.path} holds the data positions of {source.ranks} ranks, and the job has "
-                f"{collectives.size()}. Leave `data` out of the call, and set the loader's "
+                f"{checkpoint.path} holds the data positions of {checkpoint.ranks} ranks, and the "
+                f"job has {collectives.size()}. Leave `data` out of the call, and set the loader's "
                 "position yourself, for example from a step count that you saved in `extra`"
             )
         if job.data is not None:
             self._required(self.own.get("data"), "data")
-        if job.optimizers and match.cast:
-            log.warn(f"the resume is not exact, since the dtype changes for {some(match.cast)}")
-        if job.optimizers and rng and not source.ranks:
+        if job.optimizers and pairing.cast:
+            log.warn(
+                f"the resume is not exact, since the dtype changes for {some_of(pairing.cast)}"
+            )
+        if job.optimizers and rng and not checkpoint.ranks:
             self._warn_of_random_state()
 
     @property
@@ -150,24 +170,24 @@ class _Plan:
         return tuple(name for name, is_present in present.items() if is_present)
 
     def add_optimizers(self, owned: Owned | None, held: dict[str, Any]) -> None:
-        job, match = self._job, self._match
+        job, pairing = self._job, self._pairing
         if not job.optimizers:
             return
-        saved = self._source.optimizer()
+        saved = self._checkpoint.optimizer()
         if saved is None:
             raise CheckpointFixError(
-                f"{self._source.path} holds no optimizer state. To start the optimizer afresh, "
+                f"{self._checkpoint.path} holds no optimizer state. To start the optimizer afresh, "
                 "load with weights_only=True"
             )
         if not owned:
             state = _optimizers.by_name(saved, job)
-            pairs: Pairs = match.allocate(state)
-            self.optimizers = _optimizers.packed_for(job, state, match.kept)
-            self._source.fill(pairs)
+            pairs: Pairs = pairing.allocate(state)
+            self.optimizers = _optimizers.packed_for(job, state, pairing.kept)
+            self._checkpoint.fill(pairs)
             return
-        if match.grown:
+        if pairing.grown:
             raise CheckpointFixError("this optimizer's state cannot grow: use weights_only=True")
-        state = owned.fitted(saved, held, match.kept)
+        state = owned.fitted(saved, held, pairing.kept)
         groups = job.optimizers[0].param_groups, state["param_groups"]
         self.optimizers = [state | {"param_groups": [*map(_optimizers.with_live_flags, *groups)]}]
 
@@ -186,25 +206,25 @@ class _Plan:
     def _required(self, found: Any, argument: str) -> Any:
         if found is None:
             raise CheckpointFixError(
-                f"{self._source.path} holds no state for `{argument}`. To start that afresh, leave "
-                "it out of the call"
+                f"{self._checkpoint.path} holds no state for `{argument}`. To start that afresh, "
+                "leave it out of the call"
             )
         return found
 
     def _saved_schedulers(self) -> list[Any]:
-        found = self._required(self._source.read(pytorch_format.SCHEDULER), "scheduler")
+        found = self._required(self._checkpoint.read(pytorch_format.SCHEDULER), "scheduler")
         states = found if isinstance(found, list) else [found]
         live = [each.state_dict() for each in self._job.schedulers]
         if [*map(_public_keys, states)] != [*map(_public_keys, live)]:
             raise CheckpointFixError(
-                f"{self._source.path} holds the state of another kind or number of schedulers. To "
-                "start afresh, leave `scheduler` out of the call"
+                f"{self._checkpoint.path} holds the state of another kind or number of "
+                "schedulers. To start afresh, leave `scheduler` out of the call"
             )
         return states
 
     def _saved_scaler(self) -> Any:
         """One that is switched off has an empty state."""
-        found = self._source.read(pytorch_format.SCALER)
+        found = self._checkpoint.read(pytorch_format.SCALER)
         return self._required(found or None, "scaler") if self._job.scaler.state_dict() else None
 
     def _warn_of_random_state(self) -> None:
@@ -214,7 +234,7 @@ class _Plan:
             lack = "one rank's random state, which every rank gets"
         else:
             return
-        log.warn(f"{self._source.path} holds {lack}. To keep the job's own, pass rng=False")
+        log.warn(f"{self._checkpoint.path} holds {lack}. To keep the job's own, pass rng=False")
 
 
 def _public_keys(state: dict[str, Any]) -> set[str]:

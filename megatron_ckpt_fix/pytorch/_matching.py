@@ -7,8 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..runtime.errors import CheckpointFixError
+from ..runtime.wording import some_of
 from ._job import Job
-from ._names import Prefixes, renaming, some, under
+from ._names import Prefixes, renaming, under
 from ._optimizers import live_parameters
 from ._shards import allocate_like, as_bytes
 from ._sources import InShards, Saved, SavedState
@@ -20,16 +21,16 @@ class Pairing:
     """Making one changes nothing."""
 
     def __init__(
-        self, job: Job, live: dict[str, Any], source: SavedState, keep: Prefixes, grow: Prefixes
+        self, job: Job, live: dict[str, Any], checkpoint: SavedState, keep: Prefixes, grow: Prefixes
     ) -> None:
-        found = source.weights()
+        found = checkpoint.weights()
         saved = {name: found[key] for key, name in renaming(found, live).items()}
         self._job, self._saved = job, saved
         self.kept = under(keep, {*live, *job.objects, *saved}, "keep")
         self.growing = under(grow, live, "grow")
         for tie in job.ties():
-            self._join(tie, source)
-        left_out = self.kept.union(source.common.get("frozen", ())) - (saved.keys() - self.kept)
+            self._join(tie, checkpoint)
+        left_out = self.kept.union(checkpoint.common.get("frozen", ())) - (saved.keys() - self.kept)
         wanted = {*live, *job.objects} - left_out
         shared = [name for name in live if name in wanted and name in saved]
         misshapen = [n for n in shared if not self._fits(n, _shape(saved[n]), live[n].shape)]
@@ -41,10 +42,11 @@ class Pairing:
                 for n in misshapen
             ],
         }
-        if listed := [f"{title}: {some(names)}." for title, names in problems.items() if names]:
+        if listed := [f"{title}: {some_of(names)}." for title, names in problems.items() if names]:
             raise CheckpointFixError(
-                f"{source.path} does not fit the model, which is unchanged. {' '.join(listed)} "
-                "`keep` leaves names as they are, and `grow` admits larger tensors"
+                f"{checkpoint.path} does not fit the model, which is unchanged. {' '.join(listed)} "
+                "List in `keep` the names that should keep their current values, and in `grow` "
+                "those that may be larger than the saved ones"
             )
         self.grown = {name for name in shared if saved[name].shape != live[name].shape}
         self.cast = [name for name in shared if saved[name].dtype != live[name].dtype]
@@ -82,7 +84,7 @@ class Pairing:
             return saved == list(live)
         return all(old <= new for old, new in zip(saved, live, strict=True))
 
-    def _join(self, tie: list[str], source: SavedState) -> None:
+    def _join(self, tie: list[str], checkpoint: SavedState) -> None:
         """One name of a tied weight stands for all, as in Hugging Face's files."""
         for chosen in (self.kept, self.growing):
             if chosen.intersection(tie):
@@ -90,9 +92,11 @@ class Pairing:
         present = [self._saved[name] for name in tie if name in self._saved]
         if not present or tie[0] in self.kept:
             return
-        is_known = any(set(tie) <= set(each) for each in source.common.get("ties", ()))
-        if not (is_known or all(_equal(source, present[0], other) for other in present[1:])):
-            raise CheckpointFixError(f"the model ties {some(tie)}, which differ in {source.path}")
+        is_known = any(set(tie) <= set(each) for each in checkpoint.common.get("ties", ()))
+        if not (is_known or all(_equal(checkpoint, present[0], other) for other in present[1:])):
+            raise CheckpointFixError(
+                f"the model ties {some_of(tie)}, which differ in {checkpoint.path}"
+            )
         self._saved.update(dict.fromkeys(tie, present[0]))
 
 
@@ -100,7 +104,7 @@ def _shape(saved: Any) -> list[int] | None:
     return list(saved.shape) if isinstance(saved, Saved) else None
 
 
-def _equal(source: SavedState, *both: Saved) -> bool:
+def _equal(checkpoint: SavedState, *both: Saved) -> bool:
     pairs = [(torch.empty(each.shape, dtype=each.dtype, device="cpu"), each) for each in both]
-    source.fill(pairs)
+    checkpoint.fill(pairs)
     return torch.equal(*(as_bytes(tensor) for tensor, _ in pairs))

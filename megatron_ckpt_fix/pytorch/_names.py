@@ -6,6 +6,7 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..runtime.errors import CheckpointFixError
+from ..runtime.wording import some_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 Prefixes = str | Iterable[str]
@@ -46,15 +47,10 @@ def under(prefixes: Prefixes, names: Collection[str], option: str) -> set[str]:
         if not (matches := {n for n in names if n == stem or n.startswith(f"{stem}.")}):
             raise CheckpointFixError(
                 f"{option}={prefix!r} matches no name. Give a name up to one of its dots, without "
-                f"wrappers, as in {some(names)}"
+                f"wrappers, as in {some_of(names)}"
             )
         found |= matches
     return found
-
-
-def some(names: Iterable[object]) -> str:
-    texts = sorted(map(str, names))
-    return ", ".join(texts[:5]) + (f" and {len(texts) - 5:,} more" if texts[5:] else "")
 
 
 def _inside(module: torch.nn.Module) -> torch.nn.Module | None:

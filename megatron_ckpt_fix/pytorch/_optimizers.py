@@ -8,8 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..runtime.errors import CheckpointFixError
+from ..runtime.wording import some_of
 from ._job import Job
-from ._names import renaming, some
+from ._names import renaming
 
 State = dict[str, Any]
 
@@ -70,7 +71,9 @@ def by_name(saved: Any, job: Job) -> State:
             f"parameters, where the job's hold {[*map(len, live)]}"
         )
     if strays := saved["state"].keys() - names.keys():
-        raise CheckpointFixError(f"optimizer state for no parameter: {some(strays)}")
+        raise CheckpointFixError(
+            f"the checkpoint has optimizer state for no parameter of any group: {some_of(strays)}"
+        )
     first = {name: tie[0] for tie in job.ties() for name in tie}
     names = {key: first.get(name, name) for key, name in names.items()}
     return saved | {
@@ -93,14 +96,12 @@ def packed_for(job: Job, saved: State, kept: Collection[str]) -> list[State]:
         packed, count = own | {"state": own.get("state", {}), "param_groups": []}, 0
         for group, members in zip(optimizer.param_groups, groups, strict=True):
             settings = _settings(group, _take_match(unused, members, kept))
-            indices = range(count, count := count + len(members))
+            indices = range(count, count + len(members))
+            count = indices.stop
             packed["param_groups"].append(settings | {"params": list(indices)})
             for index, (name, param) in zip(indices, members.items(), strict=True):
-                if (
-                    state := optimizer.state.get(param)
-                    if name in kept
-                    else saved["state"].get(name)
-                ):
+                state = optimizer.state.get(param) if name in kept else saved["state"].get(name)
+                if state:
                     packed["state"][index] = state
         results.append(packed)
     return results
@@ -152,8 +153,8 @@ def _require_same_parameters(saved: State, live: set[str], kept: Collection[str]
     for names, side in ((live - trained, "job's"), (trained - live, "checkpoint's")):
         if names := names.difference(kept):
             raise CheckpointFixError(
-                f"only the {side} optimizer trains {some(names)}. To start the optimizer afresh, "
-                "load with weights_only=True"
+                f"only the {side} optimizer trains {some_of(names)}. To start the optimizer "
+                "afresh, load with weights_only=True"
             )
 
 
@@ -164,7 +165,11 @@ def _take_match(unused: list[State], members: Collection[str], kept: Collection[
         if set(group["params"]).difference(kept) == wanted:
             return unused.pop(number) if wanted or not members else {}
     if wanted:
-        raise CheckpointFixError(f"the checkpoint's optimizer groups {some(wanted)} otherwise")
+        raise CheckpointFixError(
+            f"this job has a parameter group of {some_of(wanted)}, but no group in the checkpoint "
+            "holds exactly those parameters. Group them as in the saved run, or start the "
+            "optimizer afresh with weights_only=True"
+        )
     return {}
 
 
@@ -173,7 +178,7 @@ def _settings(live: State, saved: State) -> State:
     if saved and (odd := _KINDS & (live.keys() ^ saved.keys())):
         raise CheckpointFixError(
             f"the checkpoint holds another kind of optimizer's state: only one of the two has the "
-            f"settings {some(odd)}. To start the optimizer afresh, load with weights_only=True"
+            f"settings {some_of(odd)}. To start the optimizer afresh, load with weights_only=True"
         )
     settings = live | with_live_flags(live, saved)
     for key, value in live.items():

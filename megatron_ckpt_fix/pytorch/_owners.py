@@ -8,13 +8,14 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from ..runtime.errors import CheckpointFixError
-from ._names import some, unwrapped_name
+from ..runtime.wording import some_of
+from ._names import unwrapped_name
 
 _FUNCTIONS = [f"{verb}_{of}_state_dict" for verb in ("get", "set") for of in ("model", "optimizer")]
 _GROUPS = "param_groups"
@@ -27,7 +28,7 @@ def find_helpers(model: torch.nn.Module, optimizers: list[Any], given: Any) -> A
         modules = [type(optimizer).__module__.partition(".")[0] for optimizer in optimizers]
         given = next((m for m in map(sys.modules.get, modules) if _has_own_helpers(m)), None)
     elif missing := _missing(given):
-        raise CheckpointFixError(f"helpers: {given!r} lacks {some(missing)}")
+        raise CheckpointFixError(f"helpers: {given!r} lacks {some_of(missing)}")
     if given is not None and len(optimizers) > 1:
         raise CheckpointFixError("an optimizer with owning ranks must be the only one")
     return given
@@ -61,24 +62,19 @@ class Owned:
         if not isinstance(saved, dict) or saved.keys() - live.keys() or _GROUPS not in saved:
             raise CheckpointFixError("the checkpoint holds another kind of optimizer's state")
         if len(saved[_GROUPS]) != len(live[_GROUPS]):
-            counts = f"{len(saved[_GROUPS])} parameter groups, and the job {len(live[_GROUPS])}"
-            raise CheckpointFixError(f"the checkpoint's optimizer has {counts}")
+            numbers = f"{len(saved[_GROUPS])} parameter groups, and the job {len(live[_GROUPS])}"
+            raise CheckpointFixError(f"the checkpoint's optimizer has {numbers}")
         state, own = copy.deepcopy(saved), {self._keys.get(name, name) for name in kept}
         for section, entries in state.items():
             if isinstance(entries, dict) and all(isinstance(e, dict) for e in entries.values()):
                 state[section] = {key: e for key, e in entries.items() if key not in own}
                 if unknown := state[section].keys() - self._keys.values():
-                    raise CheckpointFixError(f"optimizer state for no parameter: {some(unknown)}")
+                    raise CheckpointFixError(
+                        "the checkpoint has optimizer state for no parameter of this model: "
+                        f"{some_of(unknown)}"
+                    )
                 state[section] |= {key: e for key, e in live[section].items() if key in own}
         return state
-
-
-def leaves_of(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(state, dict | list | tuple):
-        for key, value in state.items() if isinstance(state, dict) else enumerate(state):
-            yield from leaves_of(value, f"{path}.{key}".lstrip("."))
-    else:
-        yield path, state
 
 
 def _has_own_helpers(module: Any) -> bool:

@@ -75,7 +75,8 @@ def _epoch_holders(data: Any) -> dict[str, Any]:
 def _digest(value: Any) -> int:
     if isinstance(value, torch.Tensor):
         return checksum(value)
-    torch.save(value, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(value, file)
     return zlib.crc32(file.getvalue())
 
 

@@ -24,12 +24,14 @@ from ..runtime.storage.leftovers import discarding_on_error
 from ..runtime.storage.save import StagedSave
 from ..runtime.storage.sealing import seal_files
 from ..runtime.storage.unknown_names import warn_of_untrusted_in_file
+from ..runtime.trees import leaves
+from ..runtime.wording import some_of
 from . import _optimizers, _rank_state
 from ._companions import Files, companions, is_reserved
 from ._guarding import record_fingerprints
-from ._job import Job, explained, together
-from ._names import Prefixes, some, under
-from ._owners import Owned, leaves_of
+from ._job import Job, all_ranks_failing_together, explained
+from ._names import Prefixes, under
+from ._owners import Owned
 from ._shards import whole
 from ._weights_file import write_weights
 
@@ -58,7 +60,7 @@ def save(
     stored as JSON, and `files` are copied: of a folder, its tokenizer's.
     """
     doing = f"save to {path}"
-    with together(doing):
+    with all_ranks_failing_together(doing):
         job = Job(model, optimizer, scheduler, scaler, data, helpers)
         folder, layout = _local_folder(path), _chosen_layout(layout, job)
         left_out = _frozen_names(job, frozen)
@@ -75,13 +77,14 @@ def save(
     with explained(doing):
         older = collectives.broadcast_from_rank_0(lambda: _prepare(folder))
         staged = StagedSave(folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False)
-    with discarding_on_error(target := Path(staged.folder)):
+    target = Path(staged.folder)
+    with discarding_on_error(target):
         with explained(doing):
             if layout == SHARDED:
                 state = _write_shards(target, job, weights, state)
             else:
                 weights, state = _gathered(job, weights, state)
-        with together(doing):
+        with all_ranks_failing_together(doing):
             torch.save(own, target / pytorch_format.rank_file(collectives.rank()))
             sync(target / pytorch_format.rank_file(collectives.rank()))
             if collectives.rank() == 0:
@@ -89,7 +92,7 @@ def save(
                 _write_shared(target, layout, weights, shared, along)
         with explained(doing):
             shard = f"__{collectives.rank()}_0.distcp"
-            first = [*shared, INDEX, pytorch_format.WEIGHTS] * (collectives.rank() == 0)
+            first = [*shared, INDEX, pytorch_format.WEIGHTS] if collectives.rank() == 0 else []
             mine = [pytorch_format.rank_file(collectives.rank()), shard, *first]
             seal_files(target, [name for name in mine if (target / name).exists()])
             record_fingerprints(job, target)
@@ -115,7 +118,10 @@ def _chosen_layout(layout: str | None, job: Job) -> str:
 def _frozen_names(job: Job, frozen: Prefixes) -> set[str]:
     names = under(frozen, [*job.tensors, *job.objects], "frozen")
     if trained := [n for n in names if n in job.tensors and job.tensors[n].requires_grad]:
-        raise CheckpointFixError(f"frozen: {some(trained)} would be lost, but require gradients")
+        raise CheckpointFixError(
+            f"`frozen` would leave {some_of(trained)} out of the checkpoint, but they require "
+            "gradients, so their training would be lost"
+        )
     return names
 
 
@@ -135,7 +141,7 @@ def _shared_files(job: Job, left_out: set[str], extra: Mapping[str, Any] | None)
         files[pytorch_format.SCHEDULER] = job.scheduler_state()
     if job.scaler is not None:
         files[pytorch_format.SCALER] = job.scaler.state_dict()
-    if any(isinstance(leaf, DTensor) for _, leaf in leaves_of(files)):
+    if any(isinstance(leaf, DTensor) for _, leaf in leaves(files)):
         raise CheckpointFixError(
             "`extra` or a module's extra state holds a DTensor, of which only rank 0's shard would "
             "be saved. Give a second model, such as an average, with the first in a ModuleDict"

@@ -19,9 +19,8 @@ from ..runtime.disk.checked_files import check_config, open_file
 from ..runtime.disk.index import check_files
 from ..runtime.disk.journal import finish_interrupted_save, read_journal
 from ..runtime.disk.overwrites import Watch
-from ..runtime.disk.pickle_scan import OLD_FORMAT
 from ..runtime.disk.pytorch_format import FULL, SHARDED, WEIGHTS, read_manifest
-from ..runtime.disk.torch_zip import Archive
+from ..runtime.disk.torch_zip import Archive, is_old_format, whole_archive
 from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.log import warn
 from ..runtime.paths import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
@@ -125,7 +124,8 @@ class _OneFile(SavedState):
 class _Ours(SavedState):
     def __init__(self, watch: Watch, manifest: pytorch_format.Manifest) -> None:
         super().__init__(watch)
-        check_config(folder := self.path)
+        folder = self.path
+        check_config(folder)
         self._manifest, self._stored, self.ranks = manifest, IndexedFolder(folder), manifest.ranks
         if self._stored.lacks_sidecar:
             warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
@@ -170,9 +170,8 @@ class _Ours(SavedState):
     def read(self, name: str, mapped: bool = False) -> Any:
         if name not in self._manifest.files:
             return None
-        file = self._stored.open(name)
-        with file.raw:
-            return _load(file.archive(0, file.size), mapped)
+        with self._stored.archive(name) as archive:
+            return _load(archive, mapped)
 
     def fill(self, pairs: list[tuple[torch.Tensor, Any]]) -> None:
         if self._manifest.layout == FULL:
@@ -210,7 +209,7 @@ class _Request:
 
 
 class _Targets(NamedTuple):
-    """As much of a load planner as the reader needs. torch's cannot fill a larger tensor."""
+    """The reader's `TensorTargets`. torch's planner cannot fill a larger tensor."""
 
     pairs: list[tuple[torch.Tensor, Any]]
 
@@ -225,7 +224,8 @@ def open_saved_state(given: AnyPath) -> SavedState:
     if not is_local(given):
         raise CheckpointFixError(f"{str(given)!r} is not a path on a file system")
     watch = Watch(os.path.expanduser(given))
-    if (path := watch.path).is_file():
+    path = watch.path
+    if path.is_file():
         watch.note([""])
         return _OneFile(watch)
     if not path.is_dir():
@@ -237,7 +237,8 @@ def open_saved_state(given: AnyPath) -> SavedState:
 
 
 def _open_folder(watch: Watch) -> SavedState:
-    if read_journal(path := watch.path):  # A save has begun to move its files into place.
+    path = watch.path
+    if read_journal(path):  # A save has begun to move its files into place.
         raise watch.changed_error()
     if manifest := read_manifest(path):
         return _Ours(watch, manifest)
@@ -263,9 +264,9 @@ def _why_unreadable(folder: Path) -> str:
 
 def _read_torch(path: Path, mapped: bool) -> Any:
     with open_file(path) as file:
-        if file.read(len(OLD_FORMAT)) == OLD_FORMAT:
+        if is_old_format(file):
             return read_torch_file(path)
-        return _load(Archive(file, os.fstat(file.fileno()).st_size), mapped)
+        return _load(whole_archive(file), mapped)
 
 
 def _load(archive: Archive, mapped: bool) -> Any:

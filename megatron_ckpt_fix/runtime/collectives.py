@@ -1,4 +1,7 @@
-"""Lets the ranks agree, so that none is left waiting for one that has failed."""
+"""Collectives by which the ranks agree, so that none is left waiting for one that has failed.
+
+Every rank of the group must call each of these, apart from `rank` and `size`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,12 +24,12 @@ def size(group: Any = None) -> int:
     return dist.get_world_size(group) if dist.is_initialized() else 1
 
 
-def all_gather_nonempty(finding: _Value, group: Any = None) -> list[_Value]:
-    """Those of all ranks that have one. As a rule none has, and that takes one small collective."""
-    values = [finding] * size(group)
-    if len(values) > 1 and any(all_reduce_flags(bool(finding), group=group)):
-        dist.all_gather_object(values, finding, group)
-    return [value for value in values if value]
+def all_gather_nonempty(value: _Value, group: Any = None) -> list[_Value]:
+    """Every rank's value that is not empty. If all are empty, it takes one small all-reduce."""
+    values = [value] * size(group)
+    if len(values) > 1 and any(all_reduce_flags(bool(value), group=group)):
+        dist.all_gather_object(values, value, group)
+    return [each for each in values if each]
 
 
 def all_reduce_flags(*flags: bool, group: Any = None) -> list[int]:

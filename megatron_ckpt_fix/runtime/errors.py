@@ -1,6 +1,7 @@
 """The errors that the checkpoint fixes raise. Each can also be of the type that stock raises."""
 
 import functools
+import reprlib
 import sys
 from typing import Any
 
@@ -46,6 +47,21 @@ def typed_like(error: CheckpointFixError, *models: object) -> CheckpointFixError
         for name, value in _details(model).items():
             setattr(copy, name, value)
     return copy
+
+
+def require_version(
+    found: object,
+    known: int,
+    what: object,
+    kind: type[Exception] = CheckpointFixError,
+    advice: str = "",
+) -> None:
+    """Refuses a stored format of another version than the one that this release reads."""
+    if found != known:
+        raise kind(
+            f"{what} is damaged, or from a newer megatron-ckpt-fix (its format version is "
+            f"{reprlib.repr(found)}, not {known}): upgrade this package{advice}"
+        )
 
 
 def megatrons_error() -> type | None:

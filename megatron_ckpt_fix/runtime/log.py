@@ -11,7 +11,7 @@ _logger = logging.getLogger("megatron_ckpt_fix")
 
 
 def warn(message: str) -> None:
-    """For a finding that every rank makes alike."""
+    """For a problem that every rank finds alike."""
     raise_if_strict(message)
     log_warning(message)
 

@@ -1,20 +1,12 @@
 """What the next update will really use, read from the live objects and not from a state dict."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from .components import FIRST_MOMENTS, MASTERS, OTHER_STATE, SECOND_MOMENTS
-
 _RATES = ("lr", "max_lr", "min_lr")
 # Nothing reads offload's classes from a group, and a load may bring them back as mere names.
 _NO_SETTINGS = ("params", *_RATES, "cpu_optimizer_cls", "gpu_optimizer_cls")
-_MOMENTS = {
-    "exp_avg": FIRST_MOMENTS,
-    "momentum_buffer": FIRST_MOMENTS,
-    "exp_avg_sq": SECOND_MOMENTS,
-}
 # Megatron's lists of model parameters, each with the list of what stands in for them.
 _STAND_INS = (
     ("float16_groups", "fp32_from_float16_groups"),
@@ -51,17 +43,6 @@ class Slot(NamedTuple):
         has_remainders = getattr(self.optimizer, "store_param_remainders", False)
         is_zero = has_remainders and self.updated.dtype == torch.bfloat16
         return None if is_zero else self.updated.float()
-
-    def tensors(self) -> Iterator[tuple[str, str, torch.Tensor | None]]:
-        """Each one's component, and its name if that is not enough. Absent moments start at 0."""
-        moments: dict[str, Any] = {FIRST_MOMENTS: None, SECOND_MOMENTS: None}
-        yield MASTERS, "", self.master
-        for name, value in self.state.items():
-            if name in _MOMENTS:
-                moments[_MOMENTS[name]] = value
-            elif isinstance(value, torch.Tensor) and name not in ("step", "master_param"):
-                yield OTHER_STATE, name, value
-        yield from ((component, "", value) for component, value in moments.items())
 
     @property
     def step(self) -> int:

@@ -20,7 +20,7 @@ class Judgement:
     def __str__(self) -> str:
         if self.outcome == "drift":
             return f"silent drift from step {self.step}"
-        return self.outcome + ", but the guard warns" * self.alarm
+        return f"{self.outcome}, but the guard warns" if self.alarm else self.outcome
 
     def as_json(self) -> dict[str, Any]:
         return vars(self).copy()

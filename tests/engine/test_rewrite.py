@@ -6,8 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ckpt_fix.engine.fix import After, Before, Place, Replace, ReplaceEvery
-from megatron_ckpt_fix.engine.match import find_function
-from megatron_ckpt_fix.engine.outline import parse_function
 from megatron_ckpt_fix.engine.rewrite import Source, Splice, rewrite, split_lines
 
 PLACE = Place("toy.module", "f")
@@ -148,18 +146,6 @@ def test_an_import_takes_its_sorted_place():
     assert result.splitlines()[1] == "from top.b import new"
 
 
-def test_a_function_parsed_alone_is_the_one_in_the_whole_module(megatron_root):
-    source = Source((megatron_root / "megatron/core/optimizer/optimizer.py").read_text())
-    names = [node.name for node in source.tree.body if isinstance(node, ast.FunctionDef)]
-    for owner in (node for node in source.tree.body if isinstance(node, ast.ClassDef)):
-        names += [f"{owner.name}.{n.name}" for n in owner.body if isinstance(n, ast.FunctionDef)]
-    quick = {name: node for name in names if (node := parse_function(source.lines, name))}
-    assert len(quick) > 0.8 * len(names)
-    for name, node in quick.items():
-        whole = find_function(source.tree, name)
-        assert ast.dump(node, include_attributes=True) == ast.dump(whole, include_attributes=True)
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -168,5 +154,5 @@ def test_a_function_parsed_alone_is_the_one_in_the_whole_module(megatron_root):
         "\ndef f():\n    y = [\n2]\n# Flush left.\n    x = 1\n",
     ],
 )
-def test_an_odd_layout_falls_back_to_the_whole_module(text):
+def test_a_function_with_an_odd_layout_is_found_whole(text):
     assert Source(text).span("f") == range(1, text.count("\n"))

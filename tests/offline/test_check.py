@@ -103,7 +103,7 @@ def test_each_bit_pattern_is_judged_as_torch_judges_it(tmp_path, dtype):
 def test_one_bad_value_in_the_last_block(tmp_path, key, value):
     state = tensors(shape=(600, 500))
     state[key][-1, -1] = value
-    expected = {"not-finite": f"NaN or infinity, 1 in all, in: {key}"}
+    expected = {"not-finite": f"These tensors hold NaN or infinity, 1 in all: {key}"}
     assert findings(save(tmp_path / "c", state)) == expected
 
 

@@ -15,15 +15,15 @@ from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 WATCHED = """
 import os, pathlib, sys
 from megatron_ckpt_fix import cli
-from megatron_ckpt_fix.checkpoint.reader import Checkpoint
+from megatron_ckpt_fix.offline.reader.checkpoint import Checkpoint
 
-def noted(self, chunk, archive, view=Checkpoint.view):
+def noted(self, chunk, open_chunk=Checkpoint.open_chunk):
     if "exp_avg" in chunk.key:
         with pathlib.Path(__file__).with_name("rank" + os.environ["RANK"]).open("a") as file:
             print(chunk.key, chunk.offsets, file=file)
-    return view(self, chunk, archive)
+    return open_chunk(self, chunk)
 
-Checkpoint.view = noted
+Checkpoint.open_chunk = noted
 sys.exit(cli.main([word.replace("RANK", os.environ["RANK"]) for word in sys.argv[1:]]))
 """
 

@@ -12,6 +12,7 @@ from megatron_ckpt_fix.fixes import FIXES
 
 OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"
 RECORD = ".megatron-ckpt-fix.json"
+HELPERS = "megatron/core/ckpt_fix"
 # What `patch --only` made of the 0.16.1 wheel at version 1, with its record and helpers.
 SAMPLE = TESTS / "samples/upgrade-v1/tree.diff"
 OLD = "native-adam-empty-template,shared-step-tensor,step-left-in-param-groups,scheduler-adds-steps"
@@ -113,3 +114,42 @@ def test_skip_unrecognised_leaves_out_that_fix_and_those_that_need_it(as_series,
         subprocess.run(["patch", "-p1", "--silent", "-i", file], cwd=root, check=True)
     assert "steps or [0.0]" not in (root / OPTIMIZER).read_text()
     assert (patch(root, "--check", "--skip-unrecognised")[0], patch(root, "--check")[0]) == (0, 1)
+
+
+def test_a_tree_from_old_patch_files_moves_to_the_new_layout_and_back(old, copy):
+    (old / RECORD).unlink()
+    before, new = snapshot(old), copy("new")
+    assert patch(old, "--check", "--only", OLD)[1]["native-adam-empty-template"] == "missing"
+    assert patch(old, "--only", "shared-step-tensor")[0] == patch(new, "--only", OLD)[0] == 0
+    assert snapshot(old / HELPERS) == snapshot(new / HELPERS)
+    assert "ckpt_fix.native_adam" not in (old / OPTIMIZER).read_text()
+    assert patch(old, "--check", "--only", OLD)[0] == 0
+    assert patch(old, "--reverse") == (0, dict.fromkeys(OLD.split(","), "in-source"))
+    assert snapshot(old) == before
+
+
+def test_the_move_can_be_written_as_a_series(old, copy, tmp_path):
+    (old / RECORD).unlink()
+    new = copy("new")
+    assert patch(old, "--only", OLD, "--output", tmp_path / "series")[0] == 0
+    subprocess.run(["git", "apply", *sorted(tmp_path.glob("series/*.patch"))], cwd=old, check=True)
+    assert patch(old, "--check", "--only", OLD)[0] == patch(new, "--only", OLD)[0] == 0
+    assert snapshot(old / HELPERS) == snapshot(new / HELPERS)
+
+
+def test_an_old_import_moves_even_if_its_call_was_edited(old):
+    (old / RECORD).unlink()
+    edit(old / OPTIMIZER, "state(self.optimizer)", "state(optimizer=self.optimizer)")
+    assert patch(old, "--skip-unrecognised", "--only", "scheduler-adds-steps")[0] == 0
+    assert "ckpt_fix.exact.native_adam import allocate" in (old / OPTIMIZER).read_text()
+    assert (old / HELPERS / "exact/native_adam.py").exists()
+
+
+def test_an_old_import_that_cannot_move_stops_the_upgrade(old):
+    (old / RECORD).unlink()
+    edit(
+        old / OPTIMIZER, "import allocate_native_adam_state", "import allocate_native_adam_state, x"
+    )
+    before = snapshot(old)
+    status, error = patch(old)
+    assert status == 2 and "imports x from" in error and snapshot(old) == before

@@ -1,45 +1,48 @@
 """The tests of `check` that need only the index, the small objects and the folder's names."""
 
 from ...runtime.paths import COMMON, SIDECAR
+from ...runtime.wording import some_of
 from ..reader import keys
 from ..reader.checkpoint import TRAIN_STATE, Checkpoint
 from ..reader.facts import RUN_CONFIG, Facts
 from ..reader.files import leftovers
 from ..reader.locate import LATEST_TRAIN_STATE, Location, iteration_in
-from .findings import Report, some_of
+from .findings import Report
 
 _OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
 
 
 def check_folder(checkpoint: Checkpoint, report: Report) -> None:
     if partial := [key for key, tensor in checkpoint.tensors.items() if not tensor.is_complete]:
-        report.add("incomplete-tensor", "Only a part is stored of", partial)
+        report.add("incomplete-tensor", "Only some shards are stored of these tensors", partial)
     unused = leftovers(checkpoint)
     if COMMON in unused:
         unused.remove(COMMON)
         report.add("leftover-common-state", f"{checkpoint.folder / COMMON} is not from this save")
     if unused:
-        report.notes.append(f"No load reads these leftovers of other saves: {some_of(unused)}.")
+        report.notes.append(
+            f"These are leftovers of other saves, and no load reads them: {some_of(unused)}."
+        )
     if checkpoint.stored.lacks_sidecar:
         report.notes.append(f"{SIDECAR} is missing, so a file from another save is not noticed.")
 
 
-def check_facts(checkpoint: Checkpoint, place: Location, facts: Facts, report: Report) -> None:
+def check_facts(checkpoint: Checkpoint, location: Location, facts: Facts, report: Report) -> None:
     report.iteration = facts.iteration
-    if (named := iteration_in(place.name)) not in (None, facts.iteration):
+    if (named := iteration_in(location.name)) not in (None, facts.iteration):
         report.notes.append(
             f"The folder's name says {named}, but it holds iteration {facts.iteration}."
         )
-    _check_files_of_the_loop(place, facts, report)
+    _check_files_of_the_loop(location, facts, report)
     _check_optimizer_is_whole(checkpoint, facts, report)
     if checkpoint.format == "torch_dist":  # In torch, a parameter without a gradient falls behind.
         _check_steps(facts, report)
 
 
-def _check_files_of_the_loop(place: Location, facts: Facts, report: Report) -> None:
+def _check_files_of_the_loop(location: Location, facts: Facts, report: Report) -> None:
     """Megatron-Bridge needs both. Megatron-LM has its arguments in the common state instead."""
-    paths = [place.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
-    signs = *paths, (place.parent or place.folder.parent) / LATEST_TRAIN_STATE
+    paths = [location.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
+    signs = *paths, (location.parent or location.folder.parent) / LATEST_TRAIN_STATE
     if facts.is_from_bridge and any(path.exists() for path in signs):
         for path in paths:
             if not path.exists():
@@ -53,10 +56,13 @@ def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Repo
     is_adam = any({"betas", "eps"} <= group.keys() for group in facts.groups)
     if facts.format and not states:
         report.add(
-            "optimizer-state-missing", f"It is saved as {facts.format}, but has no tensor of it"
+            "optimizer-state-missing",
+            f"The optimizer's format is {facts.format}, but no optimizer tensor is stored",
         )
     elif is_adam and any(facts.steps) and (missing := {"exp_avg", "exp_avg_sq"} - states):
-        report.add("optimizer-state-missing", "Adam has made updates, but has no", missing)
+        report.add(
+            "optimizer-state-missing", "Adam has made updates, but the checkpoint lacks", missing
+        )
     elif not (states or facts.groups):
         option = "--no-load-optim" if checkpoint.format == "torch_dist" else "weights_only=True"
         report.notes.append(f"It holds no optimizer state, so a load needs {option}.")
@@ -65,7 +71,10 @@ def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Repo
 def _check_steps(facts: Facts, report: Report) -> None:
     shown = ", ".join(f"{step:,.0f}" for step in facts.steps[:8])
     if len(facts.steps) > 1:
-        report.add("steps-disagree", f"The optimizer's groups are at the steps {shown}")
+        report.add(
+            "steps-disagree",
+            f"The optimizer's parameter groups have different step counts: {shown}",
+        )
     if facts.iteration is None:
         return
     # Skipped updates leave the step behind.

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...runtime.wording import some_of
+
 _GO_BACK = "Resume from an earlier checkpoint that passes this check."
 _WEIGHTS_ALONE = "go back to an earlier checkpoint, or load the weights alone (--no-load-optim)."
 _REPAIR = "`megatron-ckpt-fix repair`"
@@ -11,8 +13,8 @@ _REPAIR = "`megatron-ckpt-fix repair`"
 _CAUSES_AND_REMEDIES = {
     "damaged": (
         "A save or a copy did not finish, or a file was changed afterwards.",
-        "Unless the line above says how to mend it, copy or restore it again, hidden files too. Or "
-        "resume from an earlier checkpoint that passes this check.",
+        "Copy or restore the checkpoint again, with its hidden files, unless the line above names "
+        "another remedy. Or resume from an earlier checkpoint that passes this check.",
     ),
     "interrupted": (
         "The job was killed after the new checkpoint was complete. Nothing is lost.",
@@ -53,21 +55,24 @@ _CAUSES_AND_REMEDIES = {
     ),
     "step-far-from-iteration": (
         "Stock Megatron multiplies the step of torch's Adam after a resume, and resets or freezes "
-        "it with CPU offload. A weights-only load, or several updates an iteration, do so too.",
+        "it with CPU offload. It is also normal after a weights-only load, or with several "
+        "updates in each iteration.",
         "If you did not intend it, go back to before that resume, and import megatron_ckpt_fix.",
     ),
     "stale-weights": (
-        "With overlap_param_gather, a save straight after the update misses other ranks' shares.",
+        "With overlap_param_gather, a save straight after the update stores the old values "
+        "of the weights that other ranks have updated.",
         f"The master weights are whole: {_REPAIR} rebuilds the weights from them.",
     ),
     "shifted-optimizer-state": (
         "Megatron up to 0.19.2 cuts fully_reshardable state at wrong offsets when buckets are "
-        "padded, unless the weights were replaced by hand.",
+        "padded. Weights that were replaced by hand would look the same.",
         f"A part of the optimizer's state is lost, and the weights are whole: {_WEIGHTS_ALONE}",
     ),
     "masters-disagree": (
-        "Weights or masters were changed without the other, as by a weights-only load into an "
-        "optimizer that exists, or the weights are stale and too alike to be told apart.",
+        "The weights were changed without the master weights, or the other way round, as happens "
+        "when weights are loaded after the optimizer was built. Or the weights are one update old, "
+        "and so alike that their master weights cannot be identified.",
         f"A resume overwrites these weights from the masters. To avoid that, {_WEIGHTS_ALONE}",
     ),
 }
@@ -96,8 +101,3 @@ class Report:
 
     def has(self, *kinds: str) -> bool:
         return any(finding.kind in kinds for finding in self.findings)
-
-
-def some_of(names: Iterable[str]) -> str:
-    ordered = sorted(set(names))
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3:,} more" if ordered[3:] else "")

@@ -6,13 +6,14 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from ...runtime.paths import COMMON
+from ...runtime.wording import some_of
 from ..masters.links import Link, Links
 from ..reader import keys
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts
 from ..workers import Team
-from .findings import Report, some_of
+from .findings import Report
 from .staleness import measure_staleness
 from .values import Mismatch
 
@@ -59,7 +60,7 @@ class Judge:
             return []
         total = functools.reduce(Mismatch.plus, (found[numbers[0]] for numbers in wrong.values()))
         kind = self._cause([links[numbers[0]] for numbers in wrong.values()], total)
-        problem = f"{total.elements:,} weights are not their masters, rounded"
+        problem = f"{total.elements:,} weights differ from their rounded master weights, in"
         self.report.add(kind, problem, (weight.key for weight in wrong))
         return [
             links[first]
@@ -95,7 +96,7 @@ class Judge:
         )
         masters = (t for key, t in tensors.items() if keys.role_of(key).state in keys.MASTERS)
         if are_remainders or any(tensor.dtype == "int16" for tensor in masters):
-            self.report.notes.append(f"{_NOT_COMPARED}: only their low halves are stored.")
+            self.report.notes.append(f"{_NOT_COMPARED}: only their low 16 bits are stored.")
         excused = set(bf16) if are_remainders else {n for n in found if found[n].looks_quantised}
         if excused and not are_remainders:
             names = some_of(links[n].weight.key for n in excused)
@@ -118,8 +119,10 @@ class Judge:
         ]
         count = sum(elements for _, elements in self.links.orphans)
         if left:
-            problem = f"{count:,} master weights match no weight. Left over are"
+            problem = f"{count:,} master weights match no weight, and these weights have no master"
             self.report.add("masters-disagree", problem, left)
         else:
             names = some_of(key for key, _ in self.links.orphans)
-            self.report.notes.append(f"No weight was found for {count:,} masters, in {names}.")
+            self.report.notes.append(
+                f"No weight was found for {count:,} master weights, in {names}."
+            )

@@ -40,32 +40,32 @@ class Checked(NamedTuple):
 
 def check(given: str, team: Team, quick: bool = False) -> Report:
     try:
-        place = team.on_every_rank(lambda: locate(given))
+        location = team.on_every_rank(lambda: locate(given))
     except Damaged as error:
         report = Report(given)
         report.add("damaged", error)
         return report
-    return check_location(place, team, quick).report
+    return check_location(location, team, quick).report
 
 
-def check_location(place: Location, team: Team, quick: bool = False) -> Checked:
-    report, rebuildable = Report(str(place.folder), notes=list(place.notes)), []
+def check_location(location: Location, team: Team, quick: bool = False) -> Checked:
+    report, rebuildable = Report(str(location.folder), notes=list(location.notes)), []
     damage: dict[str, str] = {}  # By file.
     try:
-        checkpoint = open_checkpoint(place.folder, team)
+        checkpoint = open_checkpoint(location.folder, team)
         damage = damaged_files(checkpoint, team)
         check_folder(checkpoint, report)
         facts = None
         try:
-            facts = read_facts(checkpoint, place.name, team)
+            facts = read_facts(checkpoint, location.name, team)
             if facts.run_config_damage:
                 damage[RUN_CONFIG] = facts.run_config_damage
-            check_facts(checkpoint, place, facts, report)
+            check_facts(checkpoint, location, facts, report)
         except Damaged as error:
             damage.setdefault(_UNKNOWN_FILE, str(error))
         if not quick:
             rebuildable = _check_bytes(checkpoint, facts, damage, team, report)
-        _check_manifest(place.folder, set(damage), quick, team, report)
+        _check_manifest(location.folder, set(damage), quick, team, report)
     except Damaged as error:
         report.add("interrupted" if isinstance(error, Interrupted) else "damaged", error)
     for name in sorted(damage.keys() - {_UNKNOWN_FILE} or damage):
@@ -110,9 +110,15 @@ def _report_values(results: dict[Item, Scanned], report: Report) -> None:
         not_finite[item.key] += result.not_finite
         negative[item.key] += result.negative
     if total := not_finite.total():
-        report.add("not-finite", f"NaN or infinity, {total:,} in all, in", +not_finite)
+        report.add(
+            "not-finite", f"These tensors hold NaN or infinity, {total:,} in all", +not_finite
+        )
     if total := negative.total():
-        report.add("negative-second-moment", f"Negative values, {total:,} in all, in", +negative)
+        report.add(
+            "negative-second-moment",
+            f"These second moments hold negative values, {total:,} in all",
+            +negative,
+        )
 
 
 def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: Report) -> None:
@@ -127,8 +133,9 @@ def _report_names(checkpoint: Checkpoint, results: dict[Item, Scanned], report: 
     if unknown := sorted(name for name in others if not _TRUSTED_BY_TORCH.fullmatch(name)):
         report.notes.append(
             "A load with the fixes rebuilds enums and dataclasses that the job has imported, and "
-            "puts placeholders among arguments and configs. Otherwise it refuses these names "
-            f"unless the job allows them, as with {settings.ALLOW}: {', '.join(unknown)}."
+            "replaces other unknown objects in saved arguments and configs with placeholders. "
+            f"Anywhere else it refuses them, unless you list them in {settings.ALLOW}. These "
+            f"names are not on the allowlist: {', '.join(unknown)}."
         )
 
 
@@ -144,4 +151,8 @@ def _check_manifest(folder: Path, known: set[str], quick: bool, team: Team, repo
             name for name, found in zip(present, digests, strict=True) if found != listed[name]
         }
     if wrong:
-        report.add("manifest-mismatch", f"Missing, or not as {MANIFEST} records", wrong)
+        report.add(
+            "manifest-mismatch",
+            f"These files are missing, or differ from what {MANIFEST} records",
+            wrong,
+        )

@@ -10,7 +10,7 @@ from ..masters.links import Links, Part
 from ..reader import keys
 from ..reader.arrays import Array, bits_in, chunk_bits, flat, record_bytes
 from ..reader.catalogue import Item
-from ..reader.checkpoint import Checkpoint, Opened
+from ..reader.checkpoint import Checkpoint, Opened, OpenedChunk
 from ..reader.dtypes import DTYPES
 from ..reader.leaves import View
 from .values import Mismatch, count_bad, mismatch
@@ -41,20 +41,21 @@ class Scanner:
 
     def scan(self, item: Item) -> Scanned:
         try:
-            opened = self._checkpoint.open(item)
-            return (self._object if item in self._pickled else self._chunk)(item, opened)
+            return self._object(item) if item in self._pickled else self._chunk(item)
         except Damaged as error:
             return Scanned(damage=f"{error} (found at {item.key})")
 
-    def _chunk(self, chunk: Item, opened: Opened) -> Scanned:
-        view, role = self._checkpoint.view(chunk, opened.archive), keys.role_of(chunk.key)
+    def _chunk(self, chunk: Item) -> Scanned:
+        opened = self._checkpoint.open_chunk(chunk)
+        view, role = opened.view, keys.role_of(chunk.key)
         opened.archive.verify(opened.archive.records.keys() - {"data.pkl", view.record})
         is_gap = bool(role.bucket) and (role.bucket, *chunk.offsets) in self._gaps
         bits, not_finite, negative = _read_record(opened, view, role.state, not is_gap)
         found = [(n, self._compare(bits, n, part)) for n, part in self._parts.get(chunk, ())]
         return Scanned("", not_finite, negative, tuple(f for f in found if f[1].elements))
 
-    def _object(self, item: Item, opened: Opened) -> Scanned:
+    def _object(self, item: Item) -> Scanned:
+        opened = self._checkpoint.open(item)
         leaves, names = self._checkpoint.contents(item, opened.archive)
         unread, not_finite, negative = set(opened.archive.records) - {"data.pkl"}, 0, 0
         for path, view in leaves.items() if keys.is_gathered_state(item.key) else ():
@@ -73,13 +74,14 @@ class Scanner:
         except Damaged:  # The weight's own scan reports it.
             return found
         for source, target in part.blocks():
-            if (differing := mismatch(masters[source], weights[target], dtype)).elements:
+            differing = mismatch(masters[source], weights[target], dtype)
+            if differing.elements:
                 found = found.plus(differing)
         return found
 
 
 def _read_record(
-    opened: Opened, view: View, state: str, tests_values: bool
+    opened: Opened | OpenedChunk, view: View, state: str, tests_values: bool
 ) -> tuple[Array, int, int]:
     """Checks its CRC. Gives the tensor, and how many of its values are not finite, and negative."""
     record = record_bytes(opened, view.record)

@@ -16,7 +16,7 @@ def incomparable(first: Checkpoint, second: Checkpoint, facts: list[Facts]) -> d
     formats = [each.format or "undistributed" for each in facts]
     states = [_state_shapes(checkpoint) for checkpoint in (first, second)]
     is_chained = any(key.startswith("chained_") for shapes in states for key in shapes)
-    optimizer = ["optimizer", *["chained_*.optimizer"] * is_chained]
+    optimizer = ["optimizer", "chained_*.optimizer"] if is_chained else ["optimizer"]
     advice = "Only fully_reshardable state means the same on every layout."
     if all(states) and formats[0] != formats[1]:
         reason = f"The optimizer's state is {formats[0]} in A and {formats[1]} in B. {advice}"

@@ -50,13 +50,13 @@ class _Differ:
         self, a: str, b: str, team: Team, tolerance: Tolerance | None, ignore: Sequence[str]
     ) -> None:
         self._team, self._tolerance, self._ignore = team, tolerance, ignore
-        places = locate(a), locate(b)
-        self._first, self._second = self._sides = [open_complete(p.folder, team) for p in places]
+        locations = locate(a), locate(b)
+        self._first, self._second = self._sides = [open_complete(p.folder, team) for p in locations]
         self._facts = [
-            read_facts(c, p.name, team) for c, p in zip(self._sides, places, strict=True)
+            read_facts(c, p.name, team) for c, p in zip(self._sides, locations, strict=True)
         ]
-        self._result = Diff(str(places[0].folder), str(places[1].folder))
-        self._result.notes += [note for place in places for note in place.notes]
+        self._result = Diff(str(locations[0].folder), str(locations[1].folder))
+        self._result.notes += [note for location in locations for note in location.notes]
         self._obstacles = incomparable(self._first, self._second, self._facts)
         self._skipped: set[str] = set()
 
@@ -72,7 +72,10 @@ class _Differ:
             if reason in self._skipped
         ]
         unused = (pattern for pattern in self._ignore if pattern not in self._skipped)
-        result.notes += [f"--ignore {pattern} left nothing further out." for pattern in unused]
+        result.notes += [
+            f"--ignore {pattern} matched no key, or only keys that were left out already."
+            for pattern in unused
+        ]
         if not (result.tensors or result.values or result.differences or result.not_compared):
             raise CheckpointFixError("--ignore leaves nothing to compare")
         return result
@@ -88,7 +91,8 @@ class _Differ:
         return ""
 
     def _is_wanted(self, key: str) -> bool:
-        self._skipped.add(reason := self._skips(key))
+        reason = self._skips(key)
+        self._skipped.add(reason)
         return not reason
 
     def _compare_tensors(self) -> None:

@@ -116,7 +116,8 @@ class Matcher:
             distances = self._distances(bucket, at, heads[rows])
             close = numpy.flatnonzero(distances <= _MARGIN * distances.min())
             ranked += [(distances[n], self._by_size[size][rows[n]]) for n in close]
-        if len(close_ones := _contenders(ranked)) > 1:
+        close_ones = _contenders(ranked)
+        if len(close_ones) > 1:
             ranked = [(self._whole_distance(bucket, at, weight), weight) for weight in close_ones]
             close_ones = _contenders(ranked)
         return sorted(close_ones)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from .catalogue import Item, Tensor
-from .checkpoint import Checkpoint, Opened
+from .checkpoint import Checkpoint, Opened, OpenedChunk
 from .dtypes import DTYPES
 from .leaves import View
 
@@ -18,7 +18,7 @@ Array = numpy.ndarray[Any, Any]
 BLOCK = 256 << 10  # Elements at a time, which bounds the temporary arrays.
 
 
-def record_bytes(opened: Opened, record: str) -> Array:
+def record_bytes(opened: Opened | OpenedChunk, record: str) -> Array:
     at, size = opened.archive.position_of(record), opened.archive.size_of(record)
     if not size:
         return numpy.empty(0, numpy.uint8)
@@ -34,14 +34,15 @@ def bits_in(record: Array, view: View) -> Array:
     kind = f"<u{size}" if size <= 8 else f"V{size}"
     if not view.count:
         return numpy.empty(0, kind)
-    strides = [step * size * (n > 1) for n, step in zip(view.shape, view.strides, strict=True)]
+    strides = [
+        step * size if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)
+    ]
     return numpy.ndarray(view.shape, kind, record.data, view.offset * size, strides)
 
 
 def chunk_bits(checkpoint: Checkpoint, chunk: Item) -> Array:
-    opened = checkpoint.open(chunk)
-    view = checkpoint.view(chunk, opened.archive)
-    return bits_in(record_bytes(opened, view.record), view).reshape(chunk.sizes)
+    opened = checkpoint.open_chunk(chunk)
+    return bits_in(record_bytes(opened, opened.view.record), opened.view).reshape(chunk.sizes)
 
 
 def flat(array: Array) -> Any:

@@ -84,7 +84,7 @@ def _entries(index: Any) -> tuple[dict[str, Tensor], dict[str, Item]]:
             continue
         shape = checked_sizes(entry.size)
         chunks = sorted((item(key, c.offsets, c.sizes) for c in entry.chunks), key=_offsets)
-        tensors[key] = Tensor(key, dtype_named(entry.properties._state[0]), shape, chunks)
+        tensors[key] = Tensor(key, dtype_named(entry.properties.state[0]), shape, chunks)
     return tensors, objects
 
 

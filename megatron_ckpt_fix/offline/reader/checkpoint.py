@@ -5,8 +5,9 @@ import functools
 import math
 import os
 import struct
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ...runtime.disk.checked_files import CheckedFile, CheckedFolder, check_config
 from ...runtime.disk.index import check_chunks, sizes_within
@@ -26,6 +27,27 @@ _MOST_OPEN_FILES = 64
 class Contents(NamedTuple):
     leaves: Leaves
     names: frozenset[str]
+
+
+class Records(Protocol):
+    """What the reader of a tensor's bytes needs. An `Archive` has it, and so has a safetensor."""
+
+    @property
+    def records(self) -> Mapping[str, object]: ...
+
+    def position_of(self, name: str) -> int: ...
+
+    def size_of(self, name: str) -> int: ...
+
+    def verify(self, names: Iterable[str]) -> None: ...
+
+    def check_crc(self, name: str, crc: int) -> None: ...
+
+
+class OpenedChunk(NamedTuple):
+    archive: Records
+    descriptor: int
+    view: View
 
 
 class Opened(NamedTuple):
@@ -77,7 +99,11 @@ class Checkpoint:
             self._files.pop(next(iter(self._files))).close()
         return file
 
-    def view(self, chunk: Item, archive: Archive) -> View:
+    def open_chunk(self, chunk: Item) -> OpenedChunk:
+        archive, descriptor = self.open(chunk)
+        return OpenedChunk(archive, descriptor, self._view(chunk, archive))
+
+    def _view(self, chunk: Item, archive: Archive) -> View:
         view = read_contents(archive).leaves[()]
         dtype, sizes = self.tensors[chunk.key].dtype, self._overlong.get(chunk, chunk.sizes)
         if isinstance(view, View) and (view.dtype, view.count) == (dtype, math.prod(sizes)):

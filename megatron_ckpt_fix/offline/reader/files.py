@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ...runtime.disk.checked_files import open_file
+from ...runtime.disk.index import check_file, furthest_ends
 from ...runtime.errors import CheckpointFixError, Damaged
 from ...runtime.paths import (
     COMMON,
@@ -37,18 +38,15 @@ def open_complete(folder: Path, team: Team) -> Checkpoint:
 
 
 def damaged_files(checkpoint: Checkpoint, team: Team) -> dict[str, str]:
-    ends: dict[str, int] = {}
-    for item in checkpoint.items:
-        ends[item.file] = max(ends.get(item.file, 0), item.start + item.length)
+    ends = furthest_ends((item.file, item.start + item.length) for item in checkpoint.items)
 
     def flaw(name: str) -> str:
         try:
-            size, end = checkpoint.file(name).size, ends[name]
+            checkpoint.file(name)  # Compares it with the sidecar.
+            check_file(checkpoint.folder / name, ends[name])
         except Damaged as error:
             return str(error)
-        if size >= end:
-            return ""
-        return f"{checkpoint.folder / name} is truncated: it has {size:,} of {end:,} bytes"
+        return ""
 
     flaws = team.map("Finding the files", flaw, list(ends))
     return {name: found for name, found in zip(ends, flaws, strict=True) if found}

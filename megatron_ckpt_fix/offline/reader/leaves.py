@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ...runtime.disk.stand_ins import StandIn
 from .. import limits
 from ..limits import PastLimit
 from .dtypes import BY_STORAGE, DTYPES
-from .pickles import STORAGE, StandIn, name_of
+from .pickles import STORAGE, name_of
 
 KeyPath = tuple[str, ...]
 Leaves = dict[KeyPath, Any]
@@ -126,8 +127,12 @@ def _split(value: Any) -> tuple[object, Any]:
 
 
 def _split_object(value: StandIn) -> tuple[object, Any]:
-    name, arguments = name_of(value).replace("numpy._core", "numpy.core"), value._arguments
-    state, members = getattr(value, "_state", None), getattr(value, "_members", None)
+    name, arguments = name_of(value).replace("numpy._core", "numpy.core"), value.arguments
+    state, members = value.state, value.members or None
+    if value.keywords:
+        arguments = (*arguments, value.keywords)
+    if isinstance(value.function, StandIn):
+        name, arguments = "(call)", (value.function, *arguments)
     if name in _TENSORS:
         return _view(*arguments), ()
     if name == "torch._tensor._rebuild_from_type_v2" and name_of(arguments[0]) in _TENSORS:
@@ -144,7 +149,7 @@ def _split_object(value: StandIn) -> tuple[object, Any]:
         return Symbol(".".join(map(_label, arguments))), ()
     parts = [("(arguments)", arguments or None), ("(state)", state), ("(members)", members)]
     found = [*((key, part) for key, part in parts if part is not None), *vars(value).items()]
-    found += getattr(value, "_entries", {}).items()
+    found += value.entries
     if arguments and len(found) == 1 and all(isinstance(each, int | str) for each in arguments):
         return Symbol(f"{name}({', '.join(map(_label, arguments))})"), ()
     return Kind(name), found
@@ -153,7 +158,7 @@ def _split_object(value: StandIn) -> tuple[object, Any]:
 def _view(storage: Any, offset: int, shape: Any, strides: Any, *others: Any) -> View:
     if name_of(storage) != STORAGE or len(shape) != len(strides):
         raise ValueError("a tensor has no storage")
-    _, kind, key, *_ = storage._arguments[0]
+    _, kind, key, *_ = storage.arguments[0]
     dtype = BY_STORAGE.get(name_of(kind)) or dtype_named(others[2] if others[2:] else kind)
     return View(
         "data/" + key,
@@ -166,18 +171,18 @@ def _view(storage: Any, offset: int, shape: Any, strides: Any, *others: Any) -> 
 
 def _inline(state: Any) -> Inline | None:
     _, shape, dtype, is_transposed, content = state
-    code = dtype._arguments[0]
+    code = dtype.arguments[0]
     if is_transposed or code not in ("f2", "f4", "f8", *(k + n for k in "iu" for n in "1248")):
         return None
     data = _split(content)[0]
     if not isinstance(data, bytes) or len(data) != math.prod(checked_sizes(shape)) * int(code[1]):
         return None
-    return Inline(code, checked_sizes(shape), data) if dtype._state[1] != ">" else None
+    return Inline(code, checked_sizes(shape), data) if dtype.state[1] != ">" else None
 
 
 def _label(key: Any) -> str:
     if isinstance(key, tuple):
         return f"({', '.join(map(_label, key))})"
     if isinstance(key, StandIn):
-        return name_of(key) + _label(key._arguments)
+        return name_of(key) + _label(key.arguments)
     return repr(key) if isinstance(key, str) and key.isdigit() else name_of(key) or str(key)

@@ -53,8 +53,8 @@ def locate(given: str) -> Location:
     if not ((path / name).is_dir() and os.listdir(path / name)):
         raise Damaged(f"{path / tracker} names {name}, which is missing or empty")
     notes = tuple(
-        f"{tracker} names {name}, which was taken, and {other} names {their}. Megatron-LM up to "
-        "0.20.1 follows the second."
+        f"{tracker} names {name}, which was used here, but {other} names {their}. Megatron-LM up "
+        f"to 0.20.1 would load {their}."
         for other, their in chosen.items()
         if their != name
     )

@@ -5,48 +5,28 @@ import functools
 import io
 import pickle
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 from ...runtime.disk.allowlist import dotted_name
+from ...runtime.disk.stand_ins import StandIn, stand_in_for
 from ...runtime.errors import CheckpointFixError, Damaged
 from ..limits import in_proportion_to
 
-STORAGE = "(storage)"
+STORAGE = "torch.(storage)"
 
 
-class StandIn:
-    """Remembers what the pickle gave it. A dict of state becomes its attributes."""
+class _WithAttributes(StandIn):
+    """A dict of state becomes its attributes, so that an index can be checked as torch's own is."""
 
-    __slots__ = ("__dict__", "_arguments", "_entries", "_members", "_state")
-    dotted: ClassVar[str]
+    # Apart from `__dict__`, which is the pickle's.
+    __slots__ = ("arguments", "entries", "function", "keywords", "members", "state")
     offset = None  # torch's MetadataIndex leaves this default out of its state.
-    _arguments: tuple[Any, ...]
-
-    def __new__(cls, *arguments: object, **keywords: object) -> "StandIn":
-        self = object.__new__(cls)
-        self._arguments = (*arguments, keywords) if keywords else arguments
-        return self
-
-    def __call__(self, *arguments: object) -> "StandIn":
-        return _class_for("(call)")(self, *arguments)
 
     def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             self.__dict__ = state
         else:
-            self._state = state
-
-    def append(self, member: object) -> None:
-        if not hasattr(self, "_members"):
-            self._members: list[object] = []
-        self._members.append(member)
-
-    def __setitem__(self, key: object, value: object) -> None:
-        if not hasattr(self, "_entries"):
-            self._entries: dict[object, object] = {}
-        self._entries[key] = value
-
-    add = append
+            self.state = state
 
 
 def name_of(value: object) -> str:
@@ -63,10 +43,10 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         dotted = dotted_name(module, name)
         self._names.add(dotted)
-        return tuple if dotted == "torch.Size" else _class_for(dotted)
+        return tuple if dotted == "torch.Size" else _class_for(module, name)
 
     def persistent_load(self, saved: object) -> StandIn:
-        return _class_for(STORAGE)(saved)
+        return _class_for(*STORAGE.split("."))(saved)
 
 
 @contextlib.contextmanager
@@ -84,5 +64,5 @@ def unpickled(content: bytes, where: object) -> Iterator[tuple[Any, set[str]]]:
 
 
 @functools.cache
-def _class_for(dotted: str) -> type[StandIn]:
-    return type("StandIn", (StandIn,), {"dotted": dotted, "__slots__": ()})
+def _class_for(module: str, name: str) -> type[StandIn]:
+    return stand_in_for(module, name, base=_WithAttributes)

@@ -1,6 +1,7 @@
 """Reads what `megatron_ckpt_fix.pytorch` saves. Both of its layouts get the same keys."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ...runtime.errors import Damaged
 from .. import limits
 from ..workers import isolated
 from .catalogue import Catalogue, Item, Tensor
-from .checkpoint import Checkpoint, Contents, Opened, read_contents
+from .checkpoint import Checkpoint, Contents, OpenedChunk, read_contents
 from .dtypes import DTYPES
 from .leaves import KeyPath, View, checked_sizes
 
@@ -27,7 +28,7 @@ _SAFETENSORS_DTYPES = {
 
 
 class _Run(NamedTuple):
-    """One tensor's bytes in a file. It has as much of an `Archive` as a chunk's reader uses."""
+    """One tensor's bytes in a file. It serves as the `Records` of a single record."""
 
     path: Path
     start: int
@@ -39,18 +40,18 @@ class _Run(NamedTuple):
     def records(self) -> dict[str, None]:
         return {self.view.record: None}
 
-    def position_of(self, record: str) -> int:
+    def position_of(self, name: str) -> int:
         return self.start
 
-    def size_of(self, record: str) -> int:
+    def size_of(self, name: str) -> int:
         return self.size
 
-    def verify(self, others: Any) -> None:
+    def verify(self, names: Iterable[str]) -> None:
         """It has no other records."""
 
-    def check_crc(self, record: str, crc: int) -> None:
+    def check_crc(self, name: str, crc: int) -> None:
         if crc != self.crc:
-            raise Damaged(f"{self.path} is damaged: {record!r} fails its CRC-32")
+            raise Damaged(f"{self.path} is damaged: {name!r} fails its CRC-32")
 
 
 class _Plain(Checkpoint):
@@ -59,13 +60,10 @@ class _Plain(Checkpoint):
         self._runs: dict[str, _Run] = {}
         super().__init__(folder)
 
-    def open(self, item: Item) -> Opened:
-        run: Any = self._runs.get(item.key)
-        return Opened(run, self.file(item.file).raw.fileno()) if run else super().open(item)
-
-    def view(self, chunk: Item, archive: Archive) -> View:
-        run = self._runs.get(chunk.key)
-        return run.view if run else super().view(chunk, archive)
+    def open_chunk(self, chunk: Item) -> OpenedChunk:
+        if run := self._runs.get(chunk.key):
+            return OpenedChunk(run, self.file(chunk.file).raw.fileno(), run.view)
+        return super().open_chunk(chunk)
 
     def contents(self, item: Item, archive: Archive) -> Contents:
         leaves, names = read_contents(archive)

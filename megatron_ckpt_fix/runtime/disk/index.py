@@ -1,7 +1,7 @@
 """Checks a `.metadata` against itself and the files. It has no checksum of its own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,17 +37,30 @@ def sizes_within(size: Sequence[int], chunk: Any) -> tuple[int, ...]:
 def check_files(index: Any, folder: Path) -> None:
     """Reads only their sizes."""
     for name, size in file_sizes(index).items():
-        if not (folder / name).is_file():
-            raise Damaged(f"{folder / name} is missing")
-        if (found := (folder / name).stat().st_size) < size:
-            raise Damaged(f"{folder / name} is truncated: it has {found:,} of {size:,} bytes")
+        check_file(folder / name, size)
+
+
+def check_file(path: Path, size: int) -> None:
+    """That it is there, and has at least that many bytes."""
+    if not path.is_file():
+        raise Damaged(f"{path} is missing")
+    found = path.stat().st_size
+    if found < size:
+        raise Damaged(f"{path} is truncated: it has {found:,} of {size:,} bytes")
 
 
 def file_sizes(index: Any) -> dict[str, int]:
+    places = index.storage_data.values()
+    return furthest_ends(
+        (str(place.relative_path), place.offset + place.length) for place in places
+    )
+
+
+def furthest_ends(ends: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Takes each item's file and end, and gives the size that each file must have."""
     sizes: dict[str, int] = {}
-    for place in index.storage_data.values():
-        name = str(place.relative_path)
-        sizes[name] = max(sizes.get(name, 0), place.offset + place.length)
+    for name, end in ends:
+        sizes[name] = max(sizes.get(name, 0), end)
     return sizes
 
 
@@ -62,10 +75,11 @@ def _flaw(index: Any) -> str | None:
     # A tool that drops a key may leave its places behind.
     stored = {item for item in stored if item[0] in index.state_dict_metadata}
     if unmatched := promised ^ stored:
-        return f"its two tables disagree about {min(key for key, _ in unmatched)!r}"
+        key = min(key for key, _ in unmatched)
+        return f"its list of items and its list of file positions disagree about {key!r}"
     places = {(str(place.relative_path), place.offset) for place in index.storage_data.values()}
     if len(places) != len(index.storage_data):
-        return "two items have the same place"
+        return "two items have the same position in a file"
     if not all(map(is_plain_name, file_sizes(index))):
         return "it names a file outside its folder"
     return None

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import CheckpointFixError, Damaged
+from ..errors import CheckpointFixError, Damaged, require_version
 from ..log import log_warning
 from ..paths import (
     COMMON,
@@ -73,10 +73,7 @@ def read_journal(folder: Path) -> Journal | None:
         return None
     if not (isinstance(found, dict) and _KEY in found):
         return None
-    if found[_KEY] != _VERSION:
-        raise CheckpointFixError(
-            f"{folder / CONFIG} is from a newer megatron-ckpt-fix: upgrade it. {_AS_STOCK}"
-        )
+    require_version(found[_KEY], _VERSION, folder / CONFIG, advice=f". {_AS_STOCK}")
     staging, files = found.get("staging"), found.get("files")
     is_valid = isinstance(files, list) and all(map(is_plain_name, [staging, *files]))
     if not (is_valid and str(staging).startswith(STAGING)):

@@ -6,36 +6,15 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from ..trees import reachable
 from .allowlist import CUSTOM_RECIPE, GETATTR, KNOWN, NESTING, dotted_name
-from .torch_zip import Archive
+from .stand_ins import StandIn, stand_in_for, stands_for_name
+from .torch_zip import is_old_format, whole_archive
 
-OLD_FORMAT = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)  # How torch's first format starts.
 UNSEEN = "(a part that cannot be inspected)"
 _WITH_ENUMS = ("megatron.", "transformer_engine.", "torch.distributed.", "signal.")
 
 IsFactory = Callable[[str, str], bool]  # Takes a module and a name in it.
-
-
-class _Inert:
-    """Takes whatever a pickle does to an object, and does nothing."""
-
-    dotted = ""
-    scanner: "_Scanner"
-
-    def __new__(cls, /, *args: object, **kwargs: object) -> "_Inert":
-        cls.scanner.use([cls, args, kwargs])
-        return object.__new__(cls)
-
-    def __setstate__(self, state: object) -> None:
-        if self.dotted == CUSTOM_RECIPE and type(state) is dict:
-            state = {key: value for key, value in state.items() if key != "qfactory"}
-        self.scanner.use(state)
-
-    def _ignore(self, /, *args: object, **kwargs: object) -> "_Inert":
-        self.scanner.use([args, kwargs])
-        return self
-
-    __call__ = __setitem__ = add = append = extend = _ignore
 
 
 class _Scanner(pickle.Unpickler):
@@ -57,38 +36,35 @@ class _Scanner(pickle.Unpickler):
             return lambda payload: self._nested(payload)
         if dotted == "_codecs.encode":  # How torch.save spells bytes.
             return lambda text, codec: text.encode(codec) if codec == "latin1" else self._nameless()
-        return self._class(dotted)
+        return stand_in_for(module, name, self._note_use)
 
-    def persistent_load(self, key: object) -> _Inert:
+    def persistent_load(self, key: object) -> StandIn:
         self.use(key)
         return self._nameless()
 
     def use(self, value: object) -> None:
         """Lists the factories in `value`, which is going somewhere else than into a recipe."""
-        pending, seen = [value], set()
-        while self._factories and pending:
-            each = pending.pop()
-            if isinstance(each, type) and issubclass(each, _Inert):
-                self._names.update(self._factories & {each.dotted})
-            elif isinstance(each, dict | list | tuple | set | frozenset) and id(each) not in seen:
-                seen.add(id(each))
-                pending += [*each, *each.values()] if isinstance(each, dict) else each
+        if self._factories:
+            found = reachable(value, (dict, list, tuple, set, frozenset))
+            self._names.update(self._factories & {n.dotted for n in found if stands_for_name(n)})
 
-    def _class(self, dotted: str) -> type[_Inert]:
-        return type("Inert", (_Inert,), {"dotted": dotted, "scanner": self})
+    def _note_use(self, stand_in: StandIn, given: object) -> None:
+        if stand_in.dotted == CUSTOM_RECIPE and type(given) is dict:
+            given = {key: value for key, value in given.items() if key != "qfactory"}
+        self.use([type(stand_in), given])
 
     @functools.cached_property
-    def _nameless(self) -> type[_Inert]:
-        return self._class("")
+    def _nameless(self) -> type[StandIn]:
+        return stand_in_for("", "", self._note_use)
 
-    def _member(self, owner: object, member: object) -> _Inert:
-        dotted = owner.dotted if isinstance(owner, type) and issubclass(owner, _Inert) else ""
+    def _member(self, owner: object, member: object) -> StandIn:
+        dotted = owner.dotted if stands_for_name(owner) else ""
         if dotted not in KNOWN or not dotted.startswith(_WITH_ENUMS) or str(member)[:1] == "_":
             self._names.add(GETATTR)
         return self._nameless()
 
-    def _nested(self, payload: object) -> _Inert:
-        if isinstance(payload, bytes) and payload.startswith(OLD_FORMAT):
+    def _nested(self, payload: object) -> StandIn:
+        if isinstance(payload, bytes) and is_old_format(io.BytesIO(payload)):
             self._names.update(names_in(payload))
         else:
             self._names.add(UNSEEN)
@@ -102,7 +78,7 @@ def names_in(content: bytes, is_factory: IsFactory | None = None) -> set[str]:
     """
     file = io.BytesIO(content)
     if content.startswith(b"PK\3\4"):
-        file = io.BytesIO(Archive(file, len(content)).read("data.pkl"))
+        file = io.BytesIO(whole_archive(file).read("data.pkl"))
     names: set[str] = set()
     for _ in range(5):  # torch's old format is five pickles, then raw data.
         scanner = _Scanner(file, names, is_factory)

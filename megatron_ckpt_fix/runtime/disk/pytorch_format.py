@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import CheckpointFixError, Damaged
+from ..errors import Damaged, require_version
 from ..paths import CONFIG, is_plain_name
 
 _BACKEND, _VERSION = "megatron_ckpt_fix.pytorch", 1
@@ -38,8 +38,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     try:
         found = json.loads(content)
-        if found["version"] != _VERSION:
-            raise CheckpointFixError(f"{path} is from a newer megatron-ckpt-fix: upgrade it")
+        require_version(found["version"], _VERSION, path)
         manifest = Manifest(found["layout"], int(found["ranks"]), list(found["files"]))
         if manifest.layout not in OPTIMIZER or not all(map(is_plain_name, manifest.files)):
             raise ValueError("its layout or a file's name is unknown")
@@ -65,6 +64,7 @@ def safetensors_header(file: Any) -> bytes:
     """With the 8 bytes before it, so that the tensors start where it ends."""
     start: bytes = file.read(8)
     (length,) = struct.unpack("<Q", start.ljust(8, b"\xff"))
-    if length > _LARGEST_HEADER or len(header := file.read(length)) < length:
+    header = file.read(length) if length <= _LARGEST_HEADER else b""
+    if len(header) < length:
         raise Damaged(f"{file.name} is damaged: its header is cut short or garbled")
     return start + bytes(header)

@@ -1,7 +1,12 @@
-"""While a pickle is read, a name that is not trusted is a class that only takes notes."""
+"""While a pickle is read, a name that must not be imported is a class that only takes notes."""
 
-import functools
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, TypeGuard
+
+from .allowlist import dotted_name
+
+# Is told of each value that a pickle gives to a stand-in, before the pickle can change it again.
+Watcher = Callable[["StandIn", object], None]
 
 
 class StandIn:
@@ -10,17 +15,23 @@ class StandIn:
     dotted: ClassVar[str]
     module: ClassVar[str]
     name: ClassVar[str]
-    made: ClassVar[list[Any]]  # The stand-ins of the whole pickle.
+    watcher: ClassVar[Watcher | None]
 
+    # Defaults too, since the oldest protocols make an instance without its `__new__`.
     function: Any = None  # What was called. None if it was only the class's `__new__`.
     arguments: tuple[Any, ...] = ()
-    keywords: Any = None
+    keywords: dict[str, Any] | None = None
     state: Any = None
+    members: Any = ()  # What was appended to it.
+    entries: Any = ()  # The keys and values that were set in it.
 
     def __new__(cls, /, *arguments: object, **keywords: object) -> "StandIn":
         self = object.__new__(cls)
-        self.arguments, self.keywords = arguments, keywords
-        cls.made.append(self)
+        self.arguments, self.keywords = arguments, keywords or None
+        self.function = self.state = None
+        self.members = self.entries = ()
+        if cls.watcher:
+            cls.watcher(self, (arguments, keywords))
         return self
 
     def __init__(self, /, *arguments: object, **keywords: object) -> None:
@@ -31,28 +42,38 @@ class StandIn:
         result.function = self
         return result
 
-    @functools.cached_property
-    def members(self) -> list[Any]:
-        return []
-
-    @functools.cached_property
-    def entries(self) -> list[tuple[Any, Any]]:
-        return []
-
     def append(self, member: object) -> None:
+        self.members = self.members or []
         self.members.append(member)
+        self._tell((member,))
+
+    add = append
 
     def __setitem__(self, key: object, value: object) -> None:
+        self.entries = self.entries or []
         self.entries.append((key, value))
+        self._tell((key, value))
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+        self._tell(state)
 
-    def __bool__(self) -> NoReturn:  # Lest trusted code decide something by it.
-        raise TypeError(f"{self.dotted!a} is not trusted")
+    def __bool__(self) -> NoReturn:  # Trusted code must not decide anything by it.
+        raise TypeError(f"{type(self).dotted!a} is not trusted")
+
+    def _tell(self, given: object) -> None:
+        if watcher := type(self).watcher:
+            watcher(self, given)
 
 
-def stands_for_name(value: object) -> bool:
+def stand_in_for(
+    module: str, name: str, watcher: Watcher | None = None, base: type[StandIn] = StandIn
+) -> type[StandIn]:
+    names = {"dotted": dotted_name(module, name), "module": module, "name": name}
+    return type("StandIn", (base,), {**names, "watcher": watcher, "__slots__": ()})
+
+
+def stands_for_name(value: object) -> TypeGuard[type[StandIn]]:
     return type(value) is type and issubclass(value, StandIn)
 
 

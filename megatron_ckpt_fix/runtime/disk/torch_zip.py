@@ -6,6 +6,7 @@ starts in a shard, which holds many of them end to end.
 
 import functools
 import os
+import pickle
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,10 @@ _HEADER = struct.Struct("<4s22xHH")
 _IN_EXTRA = 0xFFFFFFFF
 _LARGEST_DIRECTORY = 64 << 20  # That of a million tensors.
 _BLOCK = 256 << 10  # Small enough to be still in the cache when its CRC is taken.
+_OLD_STARTS = tuple(
+    pickle.dumps(0x1950A86A20F9469CFC6C, protocol)
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1)
+)
 
 
 class Record(NamedTuple):
@@ -167,6 +172,21 @@ class HeldArchive(Archive):
         if not self._first <= at <= self._end - size:
             raise self.damaged("it is cut short or garbled")
         return self._content[at - self._first :][:size]
+
+
+def whole_archive(file: Any, name: str = "") -> Archive:
+    """Opens a file that one call of `torch.save` wrote. Errors call it `name`, if that is given."""
+    archive = Archive(file, file.seek(0, os.SEEK_END))
+    archive.name = name or archive.name
+    return archive
+
+
+def is_old_format(file: Any) -> bool:
+    """Whether `torch.save` wrote it in its format from before zips, which has no checksums."""
+    start = file.tell()
+    head = file.read(max(map(len, _OLD_STARTS)))
+    file.seek(start)
+    return bool(head.startswith(_OLD_STARTS))
 
 
 def archives(file: Any, size: int) -> Iterator[Archive]:

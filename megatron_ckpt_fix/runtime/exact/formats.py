@@ -33,7 +33,7 @@ def as_stored_master(state: dict[str, Any], loaded: torch.Tensor) -> torch.Tenso
     if not torch.equal(remainders.to(loaded.dtype), loaded):
         raise CheckpointFixError(
             "the checkpoint holds whole master weights, but this optimizer keeps only their low "
-            "halves. Resume with store_param_remainders=False. "
+            "16 bits. Resume with store_param_remainders=False. "
             + way_to_stock("int16-remainders-become-fp32")
         )
     return remainders

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from .. import log
-from ..errors import CheckpointFixError
+from ..errors import require_version
 
 _KEY = "ckpt_fix_rank_streams"
 _VERSION = 1
@@ -56,11 +56,8 @@ def own_rank_streams(chosen: dict[str, Any], loaded: Any, template: Any, group: 
                 f"Accept this one with {_ACCEPT}"
             )
         return chosen
-    if record["version"] != _VERSION:
-        raise CheckpointFixError(
-            "this checkpoint's random state is from a newer megatron-ckpt-fix: upgrade it, or give "
-            f"every rank the first one's state, as stock does, with {_ACCEPT}"
-        )
+    advice = f", or give every rank the first one's state, as stock does, with {_ACCEPT}"
+    require_version(record["version"], _VERSION, "this checkpoint's random state", advice=advice)
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     if record["world_size"] != world_size:
         log.warn(

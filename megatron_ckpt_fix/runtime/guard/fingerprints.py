@@ -59,7 +59,8 @@ class Sums:
         device = None if isinstance(bits, numpy.ndarray) else bits.device
         at = 0
         for rows, columns in _blocks(start, start + len(bits), box.shape[-1]):
-            block = bits[at : (at := at + len(rows) * len(columns))].reshape(len(rows), -1)
+            block = bits[at : at + len(rows) * len(columns)].reshape(len(rows), -1)
+            at += len(rows) * len(columns)
             down, across = self._weights_of(box, rows, columns, device)
             if device is None:
                 terms.append(numpy.einsum("ij,j->i", block, across, dtype=numpy.int64) @ down)
@@ -81,7 +82,8 @@ class Sums:
         return totals
 
     def _weights_of(self, box: Box, rows: range, columns: range, device: Any) -> list[Any]:
-        if (key := (box, rows, columns, device)) not in self._weights:
+        key = box, rows, columns, device
+        if key not in self._weights:
             number, stride = numpy.zeros(len(rows), numpy.int64), 1
             rest = numpy.arange(rows.start, rows.stop)
             for whole, offset, length in list(zip(*box, strict=True))[-2::-1]:

@@ -27,9 +27,9 @@ class _Job:
         places: dict[str, list[Piece]] = {}
         self.has_optimizer = models is not None or any("optimizer." in e.key for e in entries)
         self.models = list(models or ())
-        self.share = Snapshot(self.models, places)
+        self.snapshot = Snapshot(self.models, places)
         self.parts: list[Any] = []
-        with self.share.reading():
+        with self.snapshot.reading():
             if models is None:
                 self.models += participants.models_holding(by_tensor)
             self.parts = participants.optimizers_of(self.models)
@@ -42,27 +42,27 @@ class GuardedSave:
     """Every rank makes one before anything is written, and finishes it once the index is."""
 
     def __init__(self, state: Any, folder: AnyPath, models: Any = None) -> None:
-        self._folder, self._share = folder, None
+        self._folder, self._snapshot = folder, None
         if not is_local(folder):
             return
         job = _Job(state, models)
-        share = job.share
+        snapshot = job.snapshot
         if job.models:
-            with share.reading():
-                share.add_weights()
+            with snapshot.reading():
+                snapshot.add_weights()
                 trained = job.parts if job.has_optimizer else []
-                share.add_optimizer_state(trained)
-                share.add_settings(trained, participants.scheduler_of(job.parts))
-                share.add_fact(components.POSITION, position(state.get("iteration")))
+                snapshot.add_optimizer_state(trained)
+                snapshot.add_settings(trained, participants.scheduler_of(job.parts))
+                snapshot.add_fact(components.POSITION, position(state.get("iteration")))
                 streams = live_streams()
                 saved = set(streams.values() if models else streams_in(state))
-                share.random = {name: [each] for name, each in streams.items() if each in saved}
-        self._share = share.as_plain()
+                snapshot.random = {name: [each] for name, each in streams.items() if each in saved}
+        self._snapshot = snapshot.as_plain()
 
     def finish(self, witness: AnyPath = INDEX) -> None:
-        if self._share is not None and (shares := gather_to_rank_0(self._share)):
+        if self._snapshot is not None and (snapshots := gather_to_rank_0(self._snapshot)):
             folder = Path(self._folder)
-            store_record(folder, folder / witness, record_file.merge(shares))
+            store_record(folder, folder / witness, record_file.merge(snapshots))
 
 
 def store_record(folder: Path, witness: Path, record: record_file.Record) -> None:
@@ -94,7 +94,7 @@ class GuardedLoad:
             return
         if self._together:
             has_streams = False
-            with job.share.reading():
+            with job.snapshot.reading():
                 has_streams = bool(job.models) and any(streams_in(loaded))
             _watch(job, Load(self._folder, job.has_optimizer, has_streams, loaded.get("iteration")))
         elif job.models:
@@ -120,13 +120,13 @@ def guard_legacy_load(file: AnyPath, models: Any, optimizer: bool, streams: bool
 
 def _watch(job: _Job, load: Load) -> None:
     """All ranks decide alike, since those that watch will wait for each other."""
-    flags = bool(job.models), not job.parts, load.has_optimizer, bool(job.share.errors)
+    flags = bool(job.models), not job.parts, load.has_optimizer, bool(job.snapshot.errors)
     models, untrained, optimizers, failed = all_reduce_flags(*flags)
     if failed:
         supersede(job.parts)
-        error = job.share.errors[0] if job.share.errors else "it failed on another rank"
+        error = job.snapshot.errors[0] if job.snapshot.errors else "it failed on another rank"
         log.warn(f"load not verified: the guard cannot read this job's state: {error}")
     elif models and untrained:
         log.log_note("load not verified: no optimizer of Megatron's trains this model yet")
     elif models:
-        Resume(job.share, job.models, job.parts, load._replace(has_optimizer=bool(optimizers)))
+        Resume(job.snapshot, job.models, job.parts, load._replace(has_optimizer=bool(optimizers)))

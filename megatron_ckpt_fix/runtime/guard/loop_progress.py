@@ -25,13 +25,13 @@ def loop_progress() -> Progress | None:
         if module.startswith(_LM) and {"iteration", "args"} <= names.keys():
             args, config = names["args"], names.get("cfg")
             # 0.21.0 counts in its train state. 0.20.1 has one too, but does not keep it current.
-            counts = names.get("train_state") if _samples(args) is None else args
+            counters = names.get("train_state") if _samples(args) is None else args
             sections = (getattr(config, name, None) for name in ("train", "checkpoint"))
-            return Progress(names["iteration"], _samples(counts), _moves(args, *sections))
+            return Progress(names["iteration"], _samples(counters), _moves(args, *sections))
         state: Any = names.get("global_state", names.get("state"))
         if module.startswith(_BRIDGE) and hasattr(state, "train_state"):
-            counts = state.train_state
-            return Progress(counts.step, _samples(counts), _moves(state.cfg.train))
+            counters = state.train_state
+            return Progress(counters.step, _samples(counters), _moves(state.cfg.train))
     return None
 
 
@@ -50,8 +50,8 @@ def is_loop_loading() -> bool:
     return any(_loop_frames("load_checkpoint", "_load_checkpoint_from_path"))
 
 
-def _samples(counts: Any) -> int | None:
-    return getattr(counts, "consumed_train_samples", None)
+def _samples(counters: Any) -> int | None:
+    return getattr(counters, "consumed_train_samples", None)
 
 
 def _moves(*options: Any) -> bool:

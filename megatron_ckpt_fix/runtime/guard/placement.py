@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..trees import OF_MEGATRON, leaves
 from .fingerprints import Box, is_readable
 
 
@@ -21,11 +22,7 @@ class Piece(NamedTuple):
 
 def sharded_entries(tree: Any) -> Iterator[Any]:
     """Megatron's `ShardedTensor`s, factories and objects."""
-    if isinstance(tree, dict | list):
-        for value in tree.values() if isinstance(tree, dict) else tree:
-            yield from sharded_entries(value)
-    elif hasattr(tree, "replica_id"):
-        yield tree
+    return (leaf for _, leaf in leaves(tree, OF_MEGATRON) if hasattr(leaf, "replica_id"))
 
 
 def pieces_of(entry: Any) -> list[Piece]:

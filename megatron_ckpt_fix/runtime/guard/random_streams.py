@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from ..host_view import host_view
+from ..trees import leaves
 
 _SHAPES = (16,), (5056,)  # Of the state of a GPU's generator, and of the host's.
 
@@ -32,14 +33,11 @@ def live_streams() -> dict[str, str]:
 
 def streams_in(tree: Any) -> Iterator[str]:
     """The digest of each thing in a state dict that looks like a generator's state."""
-    if type(tree).__name__ == "ShardedObject":
-        tree = tree.data
-    if _is_state(tree):
-        yield _digest(tree)
-    elif isinstance(tree, dict | list | tuple):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if "_extra_state" not in str(key):  # Transformer Engine's pickles, as bytes.
-                yield from streams_in(value)
+    for path, leaf in leaves(tree, is_leaf=_is_state):
+        is_object = type(leaf).__name__ == "ShardedObject"
+        # An extra state is a pickle of Transformer Engine's, as bytes.
+        if (is_object or _is_state(leaf)) and "_extra_state" not in str(path):
+            yield from streams_in(leaf.data) if is_object else [_digest(leaf)]
 
 
 def _is_state(value: Any) -> bool:

@@ -4,47 +4,62 @@ import json
 import zlib
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..disk import sidecar
 from ..disk.durable import replacing
-from ..errors import Damaged
+from ..errors import Damaged, require_version
 from ..paths import GUARD, is_plain_name
 
 _VERSION = 1
 Record = dict[str, Any]
 
 
-def merge(shares: list[dict[str, Any]]) -> Record:
-    """Takes each rank's `Snapshot.as_plain()`, in the order of the ranks."""
+class PlainSnapshot(TypedDict):
+    """What a rank sends of its `Snapshot`."""
+
+    coordinates: list[int]
+    setup: set[str]
+    sums: dict[Any, int]  # By component, name, the shard's offset, and the rank that holds it.
+    kinds: dict[tuple[str, str], str]  # Each tensor's shape and dtype.
+    facts: dict[tuple[str, str], list[str]]
+    random: dict[str, list[str]]
+    flaws: dict[str, list[str]]
+    unread: set[tuple[str, str]]
+    left_out: dict[str, str]
+    errors: list[str]
+
+
+def merge(snapshots: list[PlainSnapshot]) -> Record:
+    """Takes each rank's, in the order of the ranks."""
     facts: dict[tuple[str, str], set[str]] = defaultdict(set)
     streams: dict[str, list[Any]] = {}
-    for rank, share in enumerate(shares):
-        for key, names in share["facts"].items():
+    for rank, snapshot in enumerate(snapshots):
+        for key, names in snapshot["facts"].items():
             facts[key].update(names)
-        for stream, digests in share["random"].items():
-            streams.setdefault(stream, [[]] * len(shares))[rank] = digests
+        for stream, digests in snapshot["random"].items():
+            streams.setdefault(stream, [[]] * len(snapshots))[rank] = digests
     return {
-        "ranks": len(shares),
-        "layout": _checksum([share["coordinates"] for share in shares]),
-        "setup": sorted(set().union(*(share["setup"] for share in shares))),
-        "tensors": _merged_tensors(shares),
+        "ranks": len(snapshots),
+        "layout": _checksum([snapshot["coordinates"] for snapshot in snapshots]),
+        "setup": sorted(set().union(*(snapshot["setup"] for snapshot in snapshots))),
+        "tensors": _merged_tensors(snapshots),
         "facts": [[kind, json.loads(text), sorted(names)] for (kind, text), names in facts.items()],
         "random": streams,
-        "errors": sorted({error for share in shares for error in share["errors"]}),
+        "errors": sorted({error for snapshot in snapshots for error in snapshot["errors"]}),
     }
 
 
-def _merged_tensors(shares: list[dict[str, Any]]) -> dict[str, dict[str, list[str]]]:
+def _merged_tensors(snapshots: list[PlainSnapshot]) -> dict[str, dict[str, list[str]]]:
     """By component and name: the sum, the shape and dtype, and a digest if its copies differ."""
     copies: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(int)))
     kinds: dict[tuple[str, str], str] = {}
-    for share in shares:
-        for (component, name, offset, holder), value in share["sums"].items():
+    for snapshot in snapshots:
+        for (component, name, offset, holder), value in snapshot["sums"].items():
             copies[component, name][offset][holder] += value
-        for key, kind in share["kinds"].items():
+        for key, kind in snapshot["kinds"].items():
             kinds[key] = max(kind, kinds.get(key, ""))  # State that is absent has no dtype.
-    unread = set().union(*(share["unread"] for share in shares))
+    unread = set().union(*(snapshot["unread"] for snapshot in snapshots))
     tensors: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for (component, name), boxes in copies.items():
         values = [[v % 2**64 for _, v in sorted(boxes[box].items())] for box in sorted(boxes)]
@@ -72,8 +87,7 @@ def read(folder: Path) -> Record | None:
         return None
     try:
         found = json.loads(path.read_bytes())
-        if found["version"] != _VERSION:
-            raise Damaged(f"{path} is damaged, or from a newer megatron-ckpt-fix: upgrade it")
+        require_version(found["version"], _VERSION, path, Damaged)
         record: Record = found["record"]
         if found["crc32"] != _checksum(record):
             raise ValueError("it fails its CRC-32")

@@ -37,16 +37,16 @@ class Load(NamedTuple):
 
 class Resume:
     def __init__(
-        self, share: Snapshot, models: list[torch.nn.Module], parts: list[Any], load: Load
+        self, snapshot: Snapshot, models: list[torch.nn.Module], parts: list[Any], load: Load
     ) -> None:
-        self._share, self._models, self._parts, self._load = share, models, parts, load
+        self._snapshot, self._models, self._parts, self._load = snapshot, models, parts, load
         self._hooks = contextlib.ExitStack()
         for earlier in list(_waiting):
             if any(part in parts for part in earlier._parts):
                 earlier._hooks.close()
         self._has_begun = self._scheduler_loaded = self._overrides = self.is_superseded = False
         self._saved = read_record(load.folder)  # Now, before a later save removes it.
-        with share.reading():
+        with snapshot.reading():
             self._names = {id(tensor): name for name, tensor in weights_of(models).items()}
             self._configured = self._bounds()
             if (scheduler := participants.scheduler_of(parts)) is not None:
@@ -70,8 +70,12 @@ class Resume:
             return original(*args, **kwargs)
 
         def restore() -> None:
-            if vars(owner).get(method) is watched:
-                setattr(owner, method, own) if own else delattr(owner, method)
+            if vars(owner).get(method) is not watched:
+                return
+            if own:
+                setattr(owner, method, own)
+            else:
+                delattr(owner, method)
 
         setattr(owner, method, watched)
         self._hooks.callback(restore)
@@ -82,9 +86,9 @@ class Resume:
     def _look_at_streams(self) -> None:
         """A step may draw for its batch before the model runs, so each sign of one gets a look."""
         if not self._has_begun:
-            with self._share.reading():
+            with self._snapshot.reading():
                 for name, digest in live_streams().items():
-                    self._share.random.setdefault(name, []).append(digest)
+                    self._snapshot.random.setdefault(name, []).append(digest)
 
     def _begin(self, module: torch.nn.Module) -> None:
         if module in self._models:  # A deep copy of the model has the hook too.
@@ -94,15 +98,15 @@ class Resume:
     def _read_model_and_settings(self, is_late: bool = False) -> None:
         if self._has_begun:
             return
-        self._has_begun, share = True, self._share
-        with share.reading():
-            share.add_weights(is_late)
-            share.check_attachment(self._parts, self._names)
+        self._has_begun, snapshot = True, self._snapshot
+        with snapshot.reading():
+            snapshot.add_weights(is_late)
+            snapshot.check_attachment(self._parts, self._names)
             scheduler = participants.scheduler_of(self._parts)
             self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
-            share.add_settings(self._parts if self._load.has_optimizer else [], scheduler)
+            snapshot.add_settings(self._parts if self._load.has_optimizer else [], scheduler)
             if self._load.has_optimizer:
-                share.add_fact(components.POSITION, position(self._load.iteration, resumed=True))
+                snapshot.add_fact(components.POSITION, position(self._load.iteration, resumed=True))
             if self._overrides:
                 self._check_bounds()
 
@@ -115,20 +119,20 @@ class Resume:
             for name, now, wanted in zip(_BOUNDS, bounds, self._configured[param], strict=True):
                 if wanted is not None and now != wanted and param in self._names:
                     flaw = f"{components.RATES}: {name} is {now}, not the configured {wanted}"
-                    self._share.add_flaw(flaw, self._names[param])
+                    self._snapshot.add_flaw(flaw, self._names[param])
 
     def _compare(self) -> None:
         self._hooks.close()
         self._read_model_and_settings(is_late=True)
-        share, load = self._share, self._load
-        with share.reading():
-            share.check_sharing(self._parts)
+        snapshot, load = self._snapshot, self._load
+        with snapshot.reading():
+            snapshot.check_sharing(self._parts)
             if load.has_optimizer:
-                share.add_optimizer_state(self._parts)
+                snapshot.add_optimizer_state(self._parts)
             else:
-                share.check_masters(self._parts)
+                snapshot.check_masters(self._parts)
         intent = load.has_optimizer, self._scheduler_loaded, load.has_streams, self._overrides
-        gather_and_judge(share, Intent(*intent, self.is_superseded), *self._saved)
+        gather_and_judge(snapshot, Intent(*intent, self.is_superseded), *self._saved)
 
 
 def supersede(parts: list[Any]) -> None:
@@ -146,12 +150,12 @@ def read_record(folder: AnyPath) -> tuple[record_file.Record | None, str]:
 
 
 def gather_and_judge(
-    share: Snapshot, intent: Intent, saved: record_file.Record | None, damage: str
+    snapshot: Snapshot, intent: Intent, saved: record_file.Record | None, damage: str
 ) -> None:
     """Every rank must call it."""
 
     def judge() -> None:
-        verdict = Verdict(saved, shares)
+        verdict = Verdict(saved, [each for each, _ in gathered], [Intent(*i) for _, i in gathered])
         if damage:
             log.warn(f"resume not verified: {damage}")
         if verdict.problems or verdict.errors:
@@ -159,8 +163,9 @@ def gather_and_judge(
         elif not damage:
             log.log_note(str(verdict))
 
-    shares = gather_to_rank_0(share.as_plain() | {"intent": intent._asdict()})
+    # Plain values only, since a patched tree's classes have another module than the import's.
+    gathered = gather_to_rank_0((snapshot.as_plain(), tuple(intent)))
     if settings.strict():
         broadcast_from_rank_0(judge)
-    elif shares:
+    elif gathered:
         judge()

@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from .. import components, optimizer_view
 from ..collectives import rank, size
-from ..optimizer_view import Slot
 from .fingerprints import Box, Sums, is_readable
+from .optimizer_state import ParameterState, parameter_states
 from .placement import Piece
+from .record_file import PlainSnapshot
 
 _COORDINATES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "context")
 
@@ -50,29 +51,30 @@ class Snapshot:
             pieces = self._pieces(name, tensor)
             if is_late and not is_weight:
                 for piece in pieces:
-                    self.leave_out(piece.name, "the model ran without being called")
+                    self.leave_out(piece.name, "the model ran without its forward hooks")
                 continue
             self._add(component, name in self._places, pieces, tensor, 0, rank())
 
     def add_optimizer_state(self, parts: list[Any]) -> None:
-        for part, name, slot in self._slots(parts):
+        for state in self._states(parts):
+            name, part, slot = state
             holder = rank()
             if optimizer_view.is_spread(part):  # The group's ranks hold one copy between them.
                 holder = dist.get_global_rank(part.data_parallel_group, 0)
-            for component, kind, tensor in slot.tensors():
+            for component, suffix, tensor in state.tensors():
                 fits = tensor is None or tensor.numel() == slot.updated.numel()
                 pieces = self._pieces(name, slot.param)
                 if tensor is not None and not fits:  # Such as a factor of a preconditioner.
                     pieces = [Piece(name, 0, Box.all_of(tensor.shape))]
-                pieces = [p._replace(name=f"{p.name} {kind}".rstrip()) for p in pieces]
-                is_placed, start = fits and name in self._places, slot.start * fits
+                pieces = [p._replace(name=p.name + suffix) for p in pieces]
+                is_placed, start = fits and name in self._places, slot.start if fits else 0
                 self._add(component, is_placed, pieces, tensor, start, holder)
             self.add_fact(components.STEPS, {"step": slot.step}, self._label(name))
         for part in parts:
             self.add_fact(components.LOSS_SCALE, optimizer_view.scaler_of(part))
 
     def add_settings(self, parts: list[Any], scheduler: Any) -> None:
-        for _, name, slot in self._slots(parts):
+        for name, _, slot in self._states(parts):
             self._setup.add(f"offload {slot.group is not slot.inner_group}")
             self.add_fact(components.RATES, slot.rates, self._label(name))
             if "step" in (found := slot.settings):  # Where its value counts, it is among the steps.
@@ -100,7 +102,7 @@ class Snapshot:
 
     def check_sharing(self, parts: list[Any]) -> None:
         owners: dict[tuple[torch.device, int], str] = {}
-        for _, name, slot in self._slots(parts):
+        for name, _, slot in self._states(parts):
             for kind, tensor in slot.state.items():
                 if not (is_readable(tensor) and tensor.numel()):
                     continue
@@ -117,7 +119,7 @@ class Snapshot:
 
     def check_masters(self, parts: list[Any]) -> None:
         """For a load of the weights alone, after which the masters must have been refreshed."""
-        for _, name, slot in self._slots(parts):
+        for name, _, slot in self._states(parts):
             master = slot.master
             if master is None or master.dtype != torch.float32 or not is_readable(master):
                 continue
@@ -128,7 +130,7 @@ class Snapshot:
                     flaw = "the master weights are not the loaded ones, and will overwrite them"
                     self.add_flaw(flaw, name)
 
-    def as_plain(self) -> dict[str, Any]:
+    def as_plain(self) -> PlainSnapshot:
         sums: dict[Any, int] = {}
         coordinates: list[int] = []
         with self.reading():
@@ -142,16 +144,13 @@ class Snapshot:
             "random": self.random,
             "flaws": self._flaws,
             "unread": self._unread,
-            "left out": self._left_out,
+            "left_out": self._left_out,
             "errors": self.errors,
         }
 
-    def _slots(self, parts: list[Any]) -> Iterator[tuple[Any, str, Slot]]:
-        names = {id(t): name for name, t in optimizer_view.weights_of(self._models).items()}
-        for part in parts:
-            for slot in optimizer_view.slots_of(part):
-                if id(slot.param) in names:
-                    yield part, names[id(slot.param)], slot
+    def _states(self, parts: list[Any]) -> Iterator[ParameterState]:
+        weights = optimizer_view.weights_of(self._models)
+        return parameter_states(parts, {id(tensor): name for name, tensor in weights.items()})
 
     def _pieces(self, name: str, tensor: torch.Tensor) -> list[Piece]:
         return self._places.get(name) or [Piece(name, 0, Box.all_of(tensor.shape))]

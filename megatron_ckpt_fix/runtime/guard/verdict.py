@@ -1,16 +1,26 @@
 """Compares the fingerprints of a resumed job with the saved ones, and words the outcome."""
 
+import functools
 import json
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from .. import components as part
-from .record_file import Record, merge
+from .. import components
+from ..wording import counted, some_of
+from .record_file import PlainSnapshot, Record, merge
 
 # What a scheduler writes into the groups.
 _SCHEDULED = ("weight_decay", "start_wd", "end_wd")
-_FACTS = part.STEPS, part.RATES, part.SETTINGS, part.SCHEDULER, part.LOSS_SCALE, part.POSITION
+_FACTS = (
+    components.STEPS,
+    components.RATES,
+    components.SETTINGS,
+    components.SCHEDULER,
+    components.LOSS_SCALE,
+    components.POSITION,
+)
+
+_some = functools.partial(some_of, shown=2, in_order=True)  # The verdict must stay one line.
 
 
 class Intent(NamedTuple):
@@ -24,17 +34,21 @@ class Intent(NamedTuple):
 
 
 class Verdict:
-    def __init__(self, saved: Record | None, shares: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, saved: Record | None, snapshots: list[PlainSnapshot], intents: list[Intent]
+    ) -> None:
         self.problems: list[str] = []
         self._equal: list[str] = []
         self._left_out: list[str] = []
         self._changed: list[str] = []
-        self._saved, self._live = saved, merge(shares)
-        self._intent = Intent(*(any(s["intent"][k] for s in shares) for k in Intent._fields))
-        self._unasked = {name: why for share in shares for name, why in share["left out"].items()}
+        self._saved, self._live = saved, merge(snapshots)
+        self._intent = Intent(*map(any, zip(*intents, strict=True)))
+        self._unasked = {
+            name: why for snapshot in snapshots for name, why in snapshot["left_out"].items()
+        }
         flaws: dict[str, list[str]] = defaultdict(list)
-        for share in shares:
-            for flaw, names in share["flaws"].items():
+        for snapshot in snapshots:
+            for flaw, names in snapshot["flaws"].items():
                 flaws[flaw] += names
         self.problems += [f"{flaw} ({_some(names)})" for flaw, names in flaws.items()]
         self.errors = [*(saved or {}).get("errors", ()), *self._live["errors"]]
@@ -50,9 +64,11 @@ class Verdict:
     def __str__(self) -> str:
         kind = "resume" if self._intent.optimizer else "weights-only load"
         if self._intent.superseded:
-            return "an earlier load is not verified either, since that one followed it"
+            return (
+                "an earlier load is not verified either, since this load came before its first step"
+            )
         facts = self._saved["facts"] if self._saved and self._intent.optimizer else []
-        at = [f"iteration {f[1]['iteration']}" for f in facts if f[0] == part.POSITION][:1]
+        at = [f"iteration {f[1]['iteration']}" for f in facts if f[0] == components.POSITION][:1]
         if self.problems:
             return (
                 f"{kind} is not exact{''.join(f' at {each}' for each in at)}: "
@@ -75,16 +91,16 @@ class Verdict:
         equal, reasons = 0, defaultdict(list)
         for name, reason in sorted(self._unasked.items()):
             reasons[reason].append(name)
-        has_optimizer = any(component in saved for component in part.OF_OPTIMIZER)
+        has_optimizer = any(component in saved for component in components.OF_OPTIMIZER)
         for component, entries in self._live["tensors"].items():
-            if component in part.OF_OPTIMIZER and not has_optimizer:
+            if component in components.OF_OPTIMIZER and not has_optimizer:
                 continue
             differing: list[str] = []
             narrowed: list[str] = []
             uneven: list[str] = []
             for name, now in entries.items():
                 before = saved.get(component, {}).get(name)
-                if component in part.OF_OPTIMIZER and self._is_narrowed(saved, before, now):
+                if component in components.OF_OPTIMIZER and self._is_narrowed(saved, before, now):
                     narrowed.append(name)
                 elif reason := self._why_incomparable(before, now):
                     reasons[reason].append(f"{component} of {name}".removeprefix("weights of "))
@@ -102,7 +118,7 @@ class Verdict:
                 self.problems.append(f"{flaw} ({_some(uneven)})")
         self._find_absent(saved, reasons)
         if equal:
-            self._equal.append(f"{equal:,} tensor{'s' * (equal > 1)}")
+            self._equal.append(counted(equal, "tensor"))
         self._left_out += [f"{_some(names)} ({reason})" for reason, names in reasons.items()]
         if not self._intent.optimizer:
             self._left_out.append("optimizer state (not loaded)")
@@ -113,21 +129,24 @@ class Verdict:
         """In a model whose own dtypes have stayed."""
         if not (before and now and before[1].endswith(" float32") and now[1].endswith("float16")):
             return False
-        old, new = (each.get(part.WEIGHTS, {}) for each in (saved, self._live["tensors"]))
+        old, new = (each.get(components.WEIGHTS, {}) for each in (saved, self._live["tensors"]))
         return all(old[name][1:2] == new[name][1:2] for name in old.keys() & new.keys())
 
     def _find_absent(self, saved: dict[str, Any], reasons: dict[str, list[str]]) -> None:
         """Saved tensors that this job lacks. Its model may be a part of the saved one."""
         live = self._live["tensors"]
-        for component in (part.WEIGHTS, part.BUFFERS):
+        for component in (components.WEIGHTS, components.BUFFERS):
             absent = saved.get(component, {}).keys() - live.get(component, {}).keys()
             if absent := sorted(absent - self._unasked.keys()):
                 reasons["not in this job"] += absent
-        trained = live.get(part.FIRST_MOMENTS, {})
-        absent = saved.get(part.OTHER_STATE, {}).keys() - live.get(part.OTHER_STATE, {}).keys()
+        trained = live.get(components.FIRST_MOMENTS, {})
+        absent = (
+            saved.get(components.OTHER_STATE, {}).keys()
+            - live.get(components.OTHER_STATE, {}).keys()
+        )
         if lost := sorted(name for name in absent if name.rpartition(" ")[0] in trained):
             if self._same_setup:
-                self.problems.append(f"{part.OTHER_STATE} is missing ({_some(lost)})")
+                self.problems.append(f"{components.OTHER_STATE} is missing ({_some(lost)})")
             else:
                 reasons["not in this job"] += lost
 
@@ -145,7 +164,7 @@ class Verdict:
 
     def _compare_facts(self, saved: Record) -> None:
         before, now = _by_setting(saved["facts"]), _by_setting(self._live["facts"])
-        for component in (part.SCHEDULER, part.LOSS_SCALE):
+        for component in (components.SCHEDULER, components.LOSS_SCALE):
             if self._intent.optimizer and component in before.keys() - now.keys():
                 self._left_out.append(f"{component} (not loaded)")
         for component in (each for each in _FACTS if each in now):
@@ -176,9 +195,8 @@ class Verdict:
             else:
                 wrong.append(text + where)
         if wrong:
-            more = f", and {len(wrong) - 2} more" if wrong[2:] else ""
-            self.problems.append(f"{component}: {', '.join(wrong[:2])}{more}")
-        elif meant and component == part.SCHEDULER and not self._intent.scheduler:
+            self.problems.append(f"{component}: {_some(wrong)}")
+        elif meant and component == components.SCHEDULER and not self._intent.scheduler:
             self._left_out.append(f"{component} (not loaded)")
         elif meant:
             self._changed.append(f"{component} ({', '.join(dict.fromkeys(meant))})")
@@ -188,16 +206,20 @@ class Verdict:
             self._left_out.append(f"{component} (no fingerprints)")
 
     def _is_meant(self, component: str, setting: str) -> bool:
-        if component == part.SCHEDULER:
+        if component == components.SCHEDULER:
             return not self._intent.scheduler or (self._intent.overrides and setting != "num_steps")
-        is_scheduled = component == part.RATES or setting in _SCHEDULED
+        is_scheduled = component == components.RATES or setting in _SCHEDULED
         return is_scheduled and (self._intent.overrides or not self._intent.scheduler)
 
     def _compare_streams(self, saved: dict[str, list[list[str]]]) -> None:
         live = self._live["random"]
         if not (saved and self._same_layout and live):
-            reason = "no step seen to begin" if self._same_layout else "another layout"
-            self._left_out.append(f"{part.RNG} ({reason if saved else 'not saved'})")
+            reason = (
+                "the start of the first step was not seen"
+                if self._same_layout
+                else "another layout"
+            )
+            self._left_out.append(f"{components.RNG} ({reason if saved else 'not saved'})")
             return
         differing = {
             stream: ranks
@@ -205,19 +227,21 @@ class Verdict:
             if (ranks := _ranks_that_differ(digests, live.get(stream, [[]] * len(digests))))
         }
         if differing and not (self._intent.random and self._intent.optimizer):
-            self._left_out.append(f"{part.RNG} (not loaded)")
+            self._left_out.append(f"{components.RNG} (not loaded)")
             return
         if differing:
             numbers = [str(rank) for rank in sorted(set().union(*differing.values()))]
             self.problems.append(
-                f"{part.RNG} differs ({', '.join(differing)} on rank {_some(numbers)}): it was not "
-                "restored, or was drawn from before the first step began"
+                f"{components.RNG} differs ({', '.join(differing)} on rank {_some(numbers)}): it "
+                "was not restored, or was drawn from before the first step began"
             )
-        self._equal.append(part.RNG)
+        self._equal.append(components.RNG)
         if partly := [stream for stream, digests in saved.items() if not all(digests)]:
-            self._left_out.append(f"{part.RNG} of {' and '.join(partly)} on some ranks (not saved)")
+            self._left_out.append(
+                f"{components.RNG} of {' and '.join(partly)} on some ranks (not saved)"
+            )
         if unsaved := [stream for stream in live if stream not in saved]:
-            self._left_out.append(f"{part.RNG} of {' and '.join(unsaved)} (not saved)")
+            self._left_out.append(f"{components.RNG} of {' and '.join(unsaved)} (not saved)")
 
 
 def _ranks_that_differ(saved: list[list[str]], seen: list[list[str]]) -> list[int]:
@@ -240,8 +264,3 @@ def _by_setting(facts: list[Any]) -> dict[str, dict[str, dict[str, set[str]]]]:
 def _as_text(value: Any) -> str:
     is_whole = isinstance(value, float) and value.is_integer()
     return json.dumps(int(value) if is_whole else value)
-
-
-def _some(names: Collection[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:2]) + (f" and {len(distinct) - 2:,} more" if distinct[2:] else "")

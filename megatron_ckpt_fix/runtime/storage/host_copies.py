@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
+from ..trees import leaves
+
 
 def copy_host_tensors(request: Any, sharded_state: Any) -> None:
     """Copies only what this rank writes and the writer has not copied itself, as it does views."""
@@ -22,13 +24,11 @@ def copy_host_tensors(request: Any, sharded_state: Any) -> None:
 
 
 def _host_tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, functools.partial):
-        value = value.args
-    if isinstance(value, list | tuple):
-        for each in value:
-            yield from _host_tensors(each)
-    elif _is_on_host(value):
-        yield value
+    for _, leaf in leaves(value, (list, tuple)):
+        if isinstance(leaf, functools.partial):
+            yield from _host_tensors(leaf.args)
+        elif _is_on_host(leaf):
+            yield leaf
 
 
 def _is_on_host(value: Any) -> bool:

@@ -1,12 +1,6 @@
 """Megatron's loads of a `torch_dist` checkpoint, through the checks and the restricted loader.
 
-A load, on every rank:
-
-1. `load_begun` notes the folder's files, and reads the index and the common state. In one small
-   collective the ranks then learn whether any has failed.
-2. `load_continued` lists the keys from that same index, if the load is strict.
-3. Under `refusals_shared`, a `CheckedReader` reads this rank's items and looks at the files again.
-   Another small collective follows each such read.
+The order of its steps is in docs/loading.md of megatron-ckpt-fix.
 """
 
 import contextlib
@@ -18,7 +12,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +26,7 @@ from ..collectives import failing_together, rank
 from ..disk.checked_files import check_config, open_file
 from ..disk.journal import finish_interrupted_save
 from ..disk.overwrites import Watch
-from ..disk.pickle_scan import OLD_FORMAT
-from ..disk.torch_zip import Archive
+from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
 from ..log import warn
 from ..paths import COMMON, COMMON_KEY, CONFIG, INDEX, SIDECAR, AnyPath, is_local
@@ -46,12 +39,14 @@ from .single_files import read_torch_file
 from .tensor_reader import read_items
 
 _TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
-# The first passes a load's reading from step to step. The second is set only within a step.
+# Makes the block in which one rank's refusal is raised on the others.
+_Sharing = Callable[[], contextlib.AbstractContextManager[None]]
+# The first passes a load's context from step to step. The second is set only within a step.
 _begun: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar("begun", default=None)
 _current: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar(
     "current", default=None
 )
-_sharing: contextvars.ContextVar[Any] = contextvars.ContextVar(
+_sharing: contextvars.ContextVar[_Sharing] = contextvars.ContextVar(
     "sharing", default=contextlib.nullcontext
 )
 
@@ -83,7 +78,7 @@ class CheckedReader(FileSystemReader):
         return self._index
 
     def read_data(self, plan: Any, planner: Any) -> "torch.futures.Future[None]":
-        with _sharing.get()(), self._reading.explained():
+        with _sharing.get()(), self._context.explained():
             self._read(plan, planner)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
@@ -92,15 +87,15 @@ class CheckedReader(FileSystemReader):
     def _open(self, checkpoint: AnyPath) -> None:
         """Now, since torch would take an error in `read_metadata` for a file that is absent."""
         try:
-            self._reading = _joined(checkpoint) or LoadContext(checkpoint)
-            with self._reading.explained():
-                self._reading.stored.cache_index = self._cache_metadata
-                self._index = copy.copy(self._reading.stored.index)
+            self._context = _joined(checkpoint) or LoadContext(checkpoint)
+            with self._context.explained():
+                self._context.stored.cache_index = self._cache_metadata
+                self._index = copy.copy(self._context.stored.index)
         except CheckpointFixError as error:
             raise _as_torchs(error, error) from error.__cause__
 
     def _read(self, plan: Any, planner: Any) -> None:
-        stored, watch = self._reading.stored, self._reading.watch
+        stored, watch = self._context.stored, self._context.watch
         known = self.storage_data or stored.index.storage_data
         keys = [request.storage_index for request in plan.items]
         places = {key: known[key] for key in keys if key in known}
@@ -109,7 +104,7 @@ class CheckedReader(FileSystemReader):
         watch.note({str(place.relative_path) for place in places.values()})
         if not patched_reader.reads_data_itself(planner, places):
             read_items(stored, plan.items, planner, functools.partial(_place, planner))
-            self._reading.require_one_save()
+            self._context.require_one_save()
             return
         patched_reader.verify_items(stored, places)
         theirs = planner.load_bytes if patched_reader.loads_objects_itself(planner) else None
@@ -130,11 +125,11 @@ def load_begun(
         yield
         return
     with _sharing_for(strategy, validating, group)():
-        reading = LoadContext(checkpoint)
-        reading.begin_load()
-        with _setting(_current, reading):
+        context = LoadContext(checkpoint)
+        context.begin_load()
+        with _setting(_current, context):
             yield
-    _begun.set(reading)
+    _begun.set(context)
 
 
 def load_continued() -> contextlib.AbstractContextManager[None]:
@@ -170,26 +165,27 @@ def refuse_damaged_config(checkpoint: AnyPath) -> None:
 
 
 def read_common_file(checkpoint: AnyPath) -> Any:
-    reading = _for_common_state(checkpoint)
-    with reading.explained():
-        if not (path := reading.stored.folder / COMMON).exists():
+    context = _for_common_state(checkpoint)
+    with context.explained():
+        path = context.stored.folder / COMMON
+        if not path.exists():
             raise typed_like(Damaged(f"Common file {path} does not exist"), megatrons_error())
-        if _is_in_old_format(reading.stored):
+        if _is_in_old_format(context.stored):
             return read_torch_file(path)
-        with reading.stored.archive(COMMON) as archive:
+        with context.stored.archive(COMMON) as archive:
             return load_archive(archive)
 
 
 def read_common_item(checkpoint: AnyPath, key: str, cache_metadata: bool = False) -> Any:
-    reading = _for_common_state(checkpoint)
-    stored, wanted = reading.stored, MetadataIndex(key)
+    context = _for_common_state(checkpoint)
+    stored, wanted = context.stored, MetadataIndex(key)
     stored.cache_index = cache_metadata
     try:
-        with reading.explained():
+        with context.explained():
             if (place := stored.index.storage_data.get(wanted)) is None:
                 folder = stored.folder
                 raise Damaged(f"{folder / COMMON} is missing, and {folder / INDEX} has no {key}")
-            reading.watch.note([str(place.relative_path)])
+            context.watch.note([str(place.relative_path)])
             (values,) = [_load_object(key, item) for _, item in stored.items([wanted])]
     except CheckpointFixError as error:
         raise _as_torchs(error) from error.__cause__
@@ -197,20 +193,20 @@ def read_common_item(checkpoint: AnyPath, key: str, cache_metadata: bool = False
 
 
 def _for_common_state(checkpoint: AnyPath) -> LoadContext:
-    reading = _joined(checkpoint) or LoadContext(checkpoint)
-    if reading.stored.lacks_sidecar:
-        path = reading.stored.folder / SIDECAR
+    context = _joined(checkpoint) or LoadContext(checkpoint)
+    if context.stored.lacks_sidecar:
+        path = context.stored.folder / SIDECAR
         warn(f"{path} is missing, so a file from another save would not be noticed")
-    return reading
+    return context
 
 
 def _joined(checkpoint: AnyPath) -> LoadContext | None:
     """That of the load under way, if it is of this folder."""
-    reading = _current.get()
-    return reading if reading and reading.given == os.path.abspath(checkpoint) else None
+    context = _current.get()
+    return context if context and context.given == os.path.abspath(checkpoint) else None
 
 
-def _sharing_for(strategy: Any, validating: bool, group: Any) -> Any:
+def _sharing_for(strategy: Any, validating: bool, group: Any) -> _Sharing:
     if validating:
         return functools.partial(failing_together, group)
     if hasattr(strategy, "parallelization_group"):
@@ -270,7 +266,7 @@ def _is_in_old_format(stored: IndexedFolder) -> bool:
     if stored.sidecar and COMMON in stored.sidecar.files:
         return False
     with open_file(stored.folder / COMMON) as file:
-        return bool(file.read(len(OLD_FORMAT)) == OLD_FORMAT)
+        return is_old_format(file)
 
 
 def _load_object(key: str, archive: Archive) -> Any:
@@ -290,8 +286,7 @@ def _place(planner: Any, request: Any, archive: Archive) -> None:
 
 
 def _load_bytes(planner: Any, theirs: Any, folder: Path, request: Any, value: io.BytesIO) -> None:
-    archive = Archive(value, value.seek(0, os.SEEK_END))
-    archive.name = f"{request.storage_index.fqn} in {folder}"
+    archive = whole_archive(value, f"{request.storage_index.fqn} in {folder}")
     if not theirs:
         _place(planner, request, archive)
         return

@@ -146,13 +146,12 @@ class StagedSave:
         except Damaged as error:
             raise OSError(
                 f"a writer failed, so {staging.parent} is left as it was. The log above may have "
-                f"the cause, such as a full disk. The sign: {error}"
+                f"the cause, such as a full disk. The failure showed here: {error}"
             ) from None
 
     def _explain(self, problem: str) -> str:
-        return (
-            f"cannot save to {self._checkpoint}: {problem}" + f". {_AS_STOCK}" * self._or_in_place
-        )
+        text = f"cannot save to {self._checkpoint}: {problem}"
+        return f"{text}. {_AS_STOCK}" if self._or_in_place else text
 
 
 def _require_writable(folder: Path, names: Iterable[str]) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ..disk.torch_zip import Archive
+from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, way_to_stock
 from ..paths import AnyPath, is_local
 from .last_good import naming_alternative
-from .safe_pickle.old_format import is_old_format, load_old_format
+from .safe_pickle.old_format import load_old_format
 from .safe_pickle.trust import Untrusted, refusal, untrusted
 from .safe_pickle.unpickling import (
     Garbled,
@@ -89,18 +89,12 @@ def _opened(source: Any) -> contextlib.AbstractContextManager[Any]:
 
 def _archive(file: Any, name: str) -> Archive:
     try:
-        archive = _whole(file, name)
+        archive = whole_archive(file, name)
         archive.size_of("data.pkl")
     except Damaged:
         if not (repacked := _repacked(file)):
             raise
-        archive = _whole(repacked, name)
-    return archive
-
-
-def _whole(file: Any, name: str) -> Archive:
-    archive = Archive(file, file.seek(0, os.SEEK_END))
-    archive.name = name
+        archive = whole_archive(repacked, name)
     return archive
 
 

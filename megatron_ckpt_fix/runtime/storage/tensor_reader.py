@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.checkpoint.planner import LoadItemType
@@ -16,10 +16,18 @@ from .read_ahead import read_ahead
 from .safe_pickle.unpickling import allocate, load_archive
 
 
+class TensorTargets(Protocol):
+    """The part of torch's `LoadPlanner` that says where each read item goes."""
+
+    def resolve_tensor(self, request: Any, /) -> torch.Tensor: ...
+
+    def commit_tensor(self, request: Any, tensor: torch.Tensor, /) -> None: ...
+
+
 def read_items(
     stored: IndexedFolder,
     requests: Iterable[Any],
-    planner: Any,
+    planner: TensorTargets,
     place_object: Callable[[Any, Archive], None] | None = None,
 ) -> None:
     """Serves torch's read items. Each stored item is read once, however many ask for it."""
@@ -39,7 +47,7 @@ def read_items(
 
 
 class TensorReader:
-    def __init__(self, planner: Any) -> None:
+    def __init__(self, planner: TensorTargets) -> None:
         self._planner = planner
         self._scratch = allocate(0)
 

@@ -39,7 +39,10 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
     elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:
         refuse_unfinished(folder)
     elif re.fullmatch(r"iter_\d+", folder.name) and names:
-        warn(f"{load} is one iteration, so {outcome}. Load its parent folder, with a ckpt_step")
+        warn(
+            f"{load} is one iteration's folder and has no tracker, so {outcome}. Load its parent "
+            "folder, and choose the iteration with ckpt_step"
+        )
     # A first launch loads from where it will save.
     elif not save or os.path.realpath(load) != os.path.realpath(save):
         state = "holds no checkpoint" if os.path.exists(folder) else "does not exist"

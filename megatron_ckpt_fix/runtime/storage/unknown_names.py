@@ -3,7 +3,6 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError
 from ..log import warn
 from ..paths import COMMON, COMMON_KEY
+from ..trees import OF_MEGATRON, leaves
 from .indexed_folder import IndexedFolder
 from .safe_pickle.trust import Untrusted, complaint, opted_out, untrusted
 from .safe_pickle.unpickling import (
@@ -28,9 +28,9 @@ from .safe_pickle.unpickling import (
 
 _REFUSED = "a load will refuse this checkpoint"
 _REPLACED = "a load will put placeholders among this checkpoint's arguments and configs"
-_Finding = tuple[str, str]  # One of those two, and a name.
+_Forecast = tuple[str, str]  # One of those two, and a name.
 
-_warned: set[_Finding] = set()
+_warned: set[_Forecast] = set()
 
 
 def untrusted_in(folder: Path) -> set[str]:
@@ -46,7 +46,8 @@ def untrusted_in(folder: Path) -> set[str]:
 
 def warn_of_untrusted(sharded: Any, common: Any) -> None:
     """Every rank calls this."""
-    objects = [leaf for leaf in _leaves(sharded) if hasattr(leaf, "unique_key") and _is_main(leaf)]
+    entries = (leaf for _, leaf in leaves(sharded, OF_MEGATRON))
+    objects = [each for each in entries if hasattr(each, "unique_key") and _is_main(each)]
     with failing_together():
         nested = [each.data for each in objects if "_extra_state" in each.key]
         found = _foreseen([each.data for each in objects], nested, placeholders=False)
@@ -71,7 +72,7 @@ def _refused_in(archive: Archive, key: str) -> set[str]:
     return untrusted(names_in_extra_state(value)) if is_extra else set()
 
 
-def _warn_once(found: set[_Finding]) -> None:
+def _warn_once(found: set[_Forecast]) -> None:
     for outcome in (_REFUSED, _REPLACED):
         if names := {name for each, name in found if each == outcome}:
             warn(f"{outcome}, since it {complaint(names)}")
@@ -104,10 +105,11 @@ class _Rehearsal(Unpickler):
         return typed(memory, storage if is_typed else torch.UntypedStorage, None)
 
 
-def _foreseen(state: Any, nested: list[Any], placeholders: bool) -> set[_Finding]:
+def _foreseen(state: Any, nested: list[Any], placeholders: bool) -> set[_Forecast]:
     if opted_out():
         return set()
-    pickler = _WithoutStorages(file := io.BytesIO())
+    file = io.BytesIO()
+    pickler = _WithoutStorages(file)
     pickler.dump(state)
     refused, replaced = untrusted(names_in_extra_state(nested)), set()
     if names := untrusted(names_in(file.getvalue())):
@@ -124,11 +126,3 @@ def _is_main(shard: Any) -> bool:
     return (
         not any(shard.replica_id) if isinstance(shard.replica_id, tuple) else not shard.replica_id
     )
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | list):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(branch)
-    else:
-        yield tree

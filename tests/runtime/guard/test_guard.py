@@ -118,7 +118,7 @@ def test_a_load_on_one_rank_does_not_wait_for_the_others(said):
 
 def test_buffers_are_not_judged_once_the_model_has_run_unseen(said):
     assert said["uncalled"].startswith("INFO")
-    assert "final_layernorm.mean (the model ran without being called)" in said["uncalled"]
+    assert "final_layernorm.mean (the model ran without its forward hooks)" in said["uncalled"]
 
 
 def test_no_frame_of_ours_runs_after_the_first_step(said):

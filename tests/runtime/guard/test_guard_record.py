@@ -16,7 +16,7 @@ from megatron_ckpt_fix.runtime.guard.verdict import Intent, Verdict
 SAMPLE = TESTS / "samples" / "guard-v1"
 
 
-def share_of_a_toy(step=7.0, dtype=torch.float32, **more):
+def snapshot_of_a_toy(step=7.0, dtype=torch.float32, **more):
     model = torch.nn.Linear(3, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     for param in model.parameters():
@@ -24,10 +24,14 @@ def share_of_a_toy(step=7.0, dtype=torch.float32, **more):
         param.data.copy_(values)
         moments = {"exp_avg": (values / 4).to(dtype), "exp_avg_sq": values**2, **more}
         optimizer.state[param] = {"step": torch.tensor(step), **moments}
-    share = Snapshot([model], {})
-    share.add_weights()
-    share.add_optimizer_state([optimizer])
-    return share.as_plain() | {"intent": Intent(True, True, True, False)._asdict()}
+    snapshot = Snapshot([model], {})
+    snapshot.add_weights()
+    snapshot.add_optimizer_state([optimizer])
+    return snapshot.as_plain()
+
+
+def judge(saved, snapshots):
+    return Verdict(saved, snapshots, [Intent(True, True, True, False)])
 
 
 @pytest.fixture
@@ -40,22 +44,22 @@ def one_rank(monkeypatch):
 
 def test_version_1_still_verifies(one_rank):
     saved = record_file.read(SAMPLE)
-    assert str(Verdict(saved, [share_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
-    assert "step is 8, was 7" in str(Verdict(saved, [share_of_a_toy(8.0)]))
+    assert str(judge(saved, [snapshot_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
+    assert "step is 8, was 7" in str(judge(saved, [snapshot_of_a_toy(8.0)]))
 
 
 def test_state_that_is_gone_or_rounded(one_rank):
-    saved = record_file.merge([share_of_a_toy(largest=torch.ones(9))])
+    saved = record_file.merge([snapshot_of_a_toy(largest=torch.ones(9))])
     assert "state is missing (bias largest, weight largest)" in str(
-        Verdict(saved, [share_of_a_toy()])
+        judge(saved, [snapshot_of_a_toy()])
     )
-    rounded = Verdict(record_file.read(SAMPLE), [share_of_a_toy(dtype=torch.bfloat16)])
+    rounded = judge(record_file.read(SAMPLE), [snapshot_of_a_toy(dtype=torch.bfloat16)])
     assert rounded.problems == ["first moments lost their float32 bits (weight, bias)"]
 
 
 def test_a_rank_whose_random_state_was_not_saved_is_not_claimed(one_rank):
-    shares = [share_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
-    verdict = Verdict(record_file.merge(shares), [shares[0]] * 2)
+    snapshots = [snapshot_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
+    verdict = judge(record_file.merge(snapshots), [snapshots[0]] * 2)
     assert "RNG of torch on some ranks (not saved)" in str(verdict)
 
 

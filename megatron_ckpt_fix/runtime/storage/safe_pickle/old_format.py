@@ -12,11 +12,6 @@ from ...host_view import host_view
 from .trust import warn_of_placeholders
 from .unpickling import Garbled, Unpickler, allocate, dtype_of, typed
 
-_STARTS = tuple(
-    pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol)
-    for protocol in range(pickle.HIGHEST_PROTOCOL + 1)
-)
-
 
 class _StateUnpickler(Unpickler):
     """Gives tensors whose storages are still to be filled."""
@@ -43,13 +38,6 @@ class _StateUnpickler(Unpickler):
             storage = allocate(size).untyped_storage()
             self.storages[key] = typed(storage, kind, None if self._to_cpu else location)
         return self.storages[key]
-
-
-def is_old_format(file: Any) -> bool:
-    start = file.tell()
-    head = file.read(max(map(len, _STARTS)))
-    file.seek(start)
-    return bool(head.startswith(_STARTS))
 
 
 def load_old_format(file: Any, where: object, to_cpu: bool, placeholders: bool) -> Any:

@@ -15,11 +15,12 @@ import torch
 from ... import settings
 from ...disk.allowlist import GETATTR, NESTING, RESOLVE, dotted_name
 from ...disk.pickle_scan import UNSEEN, names_in
-from ...disk.stand_ins import StandIn, stands_for_name
+from ...disk.stand_ins import stand_in_for, stands_for_name
 from ...disk.torch_zip import Archive
 from ...errors import CheckpointFixError, Damaged
 from ...host_view import host_view
 from ...optimizer_names import OPTIMIZERS, class_or_name
+from ...trees import reachable
 from .quantizer_factories import is_quantizer_factory
 from .restoring import Restorer
 from .trust import opted_out, refusal, trusted_by_torch, untrusted, warn_of_placeholders
@@ -93,8 +94,8 @@ class Unpickler(pickle.Unpickler):
         return Loaded(value, restorer.replaced)
 
     def _stand_in(self, module: str, name: str) -> Any:
-        names = {"dotted": dotted_name(module, name), "module": module, "name": name}
-        self._stand_ins.append(type("StandIn", (StandIn,), {**names, "made": self._stand_ins}))
+        made = self._stand_ins
+        made.append(stand_in_for(module, name, lambda stand_in, _: made.append(stand_in)))
         return self._stand_ins[-1]
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -197,26 +198,16 @@ def load_quietly(archive: Archive, placeholders: bool) -> Any:
 
 
 def extra_states(state: object) -> list[Any]:
-    found: list[Any] = []
-    pending, seen = [state], set()
-    while pending:
-        if isinstance(branch := pending.pop(), dict) and id(branch) not in seen:
-            seen.add(id(branch))
-            for key, value in branch.items():
-                is_extra = isinstance(key, str) and str.endswith(key, "_extra_state")
-                (found if is_extra else pending).append(value)
-    return found
+    dicts = (node for node in reachable(state, (dict,)) if isinstance(node, dict))
+    entries = (entry for each in dicts for entry in each.items() if isinstance(entry[0], str))
+    return [value for key, value in entries if str.endswith(key, "_extra_state")]
 
 
 def names_in_extra_state(value: object) -> set[str]:
     """Transformer Engine keeps a pickle in its `_extra_state`, and later loads that freely."""
     names: set[str] = set()
-    pending, seen = [value], set()
-    while pending:
-        if isinstance(each := pending.pop(), list | tuple) and id(each) not in seen:
-            seen.add(id(each))
-            pending += each
-        elif isinstance(each, io.BytesIO):
+    for each in reachable(value, (list, tuple)):
+        if isinstance(each, io.BytesIO):
             names |= names_in(each.getvalue(), is_quantizer_factory)
         elif isinstance(each, torch.Tensor):
             copy = each.detach().to("cpu", copy=True)  # `numpy` leaves its tensor unresizable.
