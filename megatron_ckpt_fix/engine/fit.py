@@ -53,6 +53,7 @@ def passage_problem(passage: Passage, source: Source | None) -> str:
 
 
 def _is_global(name: str, source: Source, read: set[str]) -> bool:
+    # The module is parsed last, since that is slow.
     return name in vars(builtins) or name in read or name in _own_globals(source)
 
 

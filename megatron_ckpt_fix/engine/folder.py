@@ -20,11 +20,12 @@ class Folder:
         self.root = root
         self._bases = bases
         self._written: dict[str, str | None] = {}
+        self._on_disk = functools.cache(self._read_file)
 
     def copy(self) -> "Folder":
         """For changes that are only tried out."""
         other = Folder(self.root, self._bases)
-        other._written = dict(self._written)
+        other._written, other._on_disk = dict(self._written), self._on_disk
         return other
 
     def has_package(self, package: str) -> bool:
@@ -61,7 +62,7 @@ class Folder:
             if text != self._on_disk(path)
         }
 
-    def _on_disk(self, path: str) -> str | None:
+    def _read_file(self, path: str) -> str | None:
         try:
             return inside(self.root, path).read_bytes().decode(errors="surrogateescape")
         except FileNotFoundError:

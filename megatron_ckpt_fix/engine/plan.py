@@ -76,7 +76,7 @@ def plan(fix: Fix, tree: Tree) -> Plan:
 
 
 def unparsable(modules: Iterable[str], tree: Tree) -> Plan | None:
-    """Gives the real reason, where a plan would only say that a function cannot be found."""
+    """A plan reads single functions, so it would miss a broken line elsewhere in a file."""
     for module in sorted(modules):
         if (source := tree.source(module)) and (error := source.syntax_error()):
             return Plan(State.UNRECOGNISED, reason=f"{_file(module)} does not parse: {error}")

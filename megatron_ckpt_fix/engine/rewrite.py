@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .fix import After, Before, Change, ReplaceEvery
 from .match import Function, all_functions, find_function, find_runs, find_statements, without
+from .outline import parse_function
 
 
 class Splice(NamedTuple):
@@ -48,11 +49,12 @@ class Source:
 
     def function(self, name: str) -> Function | None:
         if name not in self._functions:
-            # Looking at the text first spares parsing a module that cannot have it.
-            may_exist = (
-                all(part in self.text for part in name.split(".")) and not self.syntax_error()
-            )
-            self._functions[name] = find_function(self.tree, name) if may_exist else None
+            found = None
+            if all(part in self.text for part in name.split(".")):
+                found = parse_function(self.lines, name)
+                if not found and not self.syntax_error():
+                    found = find_function(self.tree, name)
+            self._functions[name] = found
         return self._functions[name]
 
     def span(self, function: str) -> range | None:

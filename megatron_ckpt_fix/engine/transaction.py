@@ -1,7 +1,8 @@
 """Replaces several files of a tree: all of them, or none.
 
 New contents are first staged beside their files. A journal then marks the point of no return,
-and renames follow. A detached child does this, so killing the command cannot stop it halfway.
+and renames follow. A detached child does this, so killing the command cannot stop it halfway:
+that would leave a Megatron which imports helpers that are not there, until someone ran it again.
 If the child or the machine dies too, the next run finishes what the journal lists.
 """
 
