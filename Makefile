@@ -1,14 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WITH_TE = PYTHONPATH=$$($(BIN)/python -m tools.releases)
+PYTEST := $(BIN)/pytest -n2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lint matrix loops old-torch patches tree image-test sweep faults pretrained full-size benchmark
+# The tests start hundreds of interpreters, and each would compile this package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo quick test full lint fix newest matrix loops old-torch docs patches tree image-test
+.PHONY: sweep faults pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
 
+quick: lint
+	$(PYTEST) --sample -m "not job and not network"
+
 test: lint
-	$(BIN)/pytest -n2 --dist=loadfile
+	$(PYTEST) --sample
+
+full: lint
+	$(PYTEST) -m "not release"  # The matrix runs the others, on this release too.
+	$(MAKE) matrix loops old-torch sweep faults pretrained full-size docs patches
+
+# One fix: make fix NAME=shared-step-tensor
+fix: .venv/installed
+	@$(BIN)/python -m tools.fix -- "$(NAME)"
+
+newest: .venv/installed
+	$(BIN)/nox --session newest
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -26,6 +45,9 @@ loops: .venv/installed
 
 old-torch: .venv/installed
 	$(BIN)/nox --reuse-venv=yes --session old_torch
+
+docs: .venv/installed
+	$(BIN)/python -m tools.tables
 
 patches: .venv/installed
 	$(BIN)/python -m tools.patches

@@ -1,4 +1,4 @@
-"""`make matrix`: every scenario on every supported release, and the tables made from that."""
+"""`make matrix`, and the other targets that need another release, or another torch."""
 
 import os
 import runpy
@@ -16,6 +16,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools import releases
 
 _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
+_PYTEST_ON_TWO_CORES = "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--no-loadscope-reorder"
+_WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
 _CONDA_FORGE = ["--channel", "conda-forge"]
 
 nox.options.default_venv_backend = "venv"
@@ -36,48 +38,36 @@ def matrix(session: nox.Session) -> None:
         session.skip("no release was chosen for this Python")
     session.install(*releases.SHARED, "pytest", "pytest-xdist", "hypothesis", "--editable", ".")
     python = str(Path(session.bin, "python"))
-    fused = releases.unpack(python, releases.TRANSFORMER_ENGINE)
-    releases.RESULTS.mkdir(parents=True, exist_ok=True)
     for release in chosen:
-        megatron = _megatron(python, release)
-        env = _path(*megatron)
-        if earlier := [r for r in releases.PYTHON if r < release]:
-            env["PREVIOUS_MEGATRON"] = str(releases.unpack(python, f"megatron-core=={earlier[-1]}"))
-        _record(session, release, env, "doctor")
-        with tempfile.TemporaryDirectory() as kept:
-            _record(session, release, _path(*megatron, fused), "selftest", "all", "--keep", kept)
-            if (report := releases.RESULTS / f"{release}-selftest.json").exists():
-                shutil.copy(report, Path(kept, "report.json"))
-            tests = ["pytest", "-q", "-n2", "--dist=loadfile", "-m", "release"]
-            if release not in os.environ.get("TESTS_ON", release).split():
-                tests = ["pytest", "-q", "tests/selftest/test_selftest.py", _CHECK_OF_SCENARIOS]
-            session.run(*tests, env=env | {"KEPT_BY_SELFTEST": kept})
+        session.log(f"megatron-core {release}")
+        session.run(python, *_PYTEST_ON_TWO_CORES, "-m", "release", env=_for_tests(python, release))
 
 
-@nox.session(python=False)
-def tables(session: nox.Session) -> None:
-    if session.posargs:
-        session.skip("the tables need every release")
-    session.run(sys.executable, "-m", "tools.tables")
+@nox.session(python=False, default=False)
+def newest(session: nox.Session) -> None:
+    """`make newest`: CI's sample of the matrix and of the loops."""
+    for release, python, _ in _environments(session, [releases.NEWEST]):
+        command = *_PYTEST_ON_TWO_CORES, "--sample", "-m", "release"
+        session.run(python, *command, env=_for_tests(python, release))
+    _run_loops(session, [releases.WITH_MOST_LOOP_FAULTS], "--sample")
+
+
+@nox.session(python=False, default=False)
+def on(session: nox.Session) -> None:
+    """For `make fix`: takes a release, and the arguments for its Python."""
+    chosen, *arguments = session.posargs
+    for release, python, base in _environments(session, [chosen]):
+        env = _for_tests(python, release)
+        for test in _loop_tests(release):
+            if any(f"tests/loops/{test}" in argument for argument in arguments):
+                env = _path(*base, *_loop_extras(python, release, test))
+        session.run(python, *arguments, env=env)
 
 
 @nox.session(python=False, default=False)
 def loops(session: nox.Session) -> None:
     """`make loops`: tests/loops, in the matrix's environments, with a folder for each extra."""
-    known = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
-    for release, python, base in _environments(session, session.posargs or known, known):
-        session.log(f"megatron-core {release}")
-        with ThreadPoolExecutor(2) as pool:  # Each file has its own path, which xdist cannot give.
-            runs = [
-                pool.submit(
-                    session.run,
-                    *(python, "-m", "pytest", "-q", f"tests/loops/{test}"),
-                    env=_path(*base, *extras),
-                )
-                for test, extras in _loop_tests(python, release).items()
-            ]
-        for run in runs:
-            run.result()
+    _run_loops(session, session.posargs or _WITH_LOOPS)
 
 
 @nox.session(python="3.12", venv_backend="micromamba", venv_params=_CONDA_FORGE, default=False)
@@ -85,14 +75,14 @@ def old_torch(session: nox.Session) -> None:
     """`make old-torch`: tests/pytorch without Megatron, on a torch with the stale state dict."""
     session.conda_install(releases.OLD_TORCH, "numpy", channel="conda-forge")
     session.install("pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", ".")
-    session.run("pytest", "-q", "-n2", "tests/pytorch")
+    session.run("pytest", "-q", "-n2", *(session.posargs or ["tests/pytorch"]))
 
 
 @nox.session(python=False, default=False)
 def pretrained(session: nox.Session) -> None:
     """`make pretrained`: downloads two models, and resumes them under FSDP2 and in Bridge."""
     for release, python, base in _environments(session, [releases.WITH_PRETRAINED]):
-        env = _path(*base, *_loop_tests(python, release)["test_bridge.py"])
+        env = _path(*base, *_loop_extras(python, release, "test_bridge.py"))
         for test in ("test_hugging_face.py", "test_pretrained.py"):
             session.run(python, "-m", "pytest", "-qs", f"tests/loops/{test}", env=env)
 
@@ -150,7 +140,8 @@ def _environments(
     """Each release, the matrix's Python for it, and the folders to put on its path."""
     if unknown := set(chosen) - set(known):
         session.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
-    install = "--reuse-venv=yes", "--install-only", "--session", "matrix", "--", *chosen
+    needed = sorted({f"matrix-{releases.PYTHON[release]}" for release in chosen})
+    install = "--reuse-venv=yes", "--install-only", "--session", *needed, "--", *chosen
     session.run(sys.executable, "-m", "nox", *install)
     for release in chosen:
         name = f"matrix-{releases.PYTHON[release].replace('.', '-')}"
@@ -168,25 +159,50 @@ def _path(*folders: Path) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
-def _loop_tests(python: str, release: str) -> dict[str, list[Path]]:
-    """The test files for a release, and the further folders that each needs."""
-    tests: dict[str, list[Path]] = {}
-    if release in releases.WITH_MEGATRON_LM:
-        tests["test_megatron_lm.py"] = []
-    if release in releases.BRIDGE:
-        bridge, transformers = releases.BRIDGE[release]
-        tests["test_bridge.py"] = [
-            releases.unpack(python, f"megatron-bridge=={bridge}"),
-            releases.install_apart(python, f"transformers=={transformers}", "hydra-core", "six"),
-        ]
-        if releases.PYTHON[release] == "3.11":  # Its torch is the CPU build, which lacks triton.
-            tests["test_bridge.py"].append(releases.unpack(python, "triton==3.7.1"))
-    if release in releases.WITH_RAY:
-        tests["test_ray.py"] = [releases.install_apart(python, releases.WITH_RAY[release])]
-    return tests
+def _for_tests(python: str, release: str) -> dict[str, str]:
+    env = _path(*_megatron(python, release))
+    if earlier := [r for r in releases.PYTHON if r < release]:
+        env["PREVIOUS_MEGATRON"] = str(releases.unpack(python, f"megatron-core=={earlier[-1]}"))
+    return env
 
 
-def _record(session: nox.Session, release: str, env: dict[str, str], *words: str) -> None:
-    report = session.run("megatron-ckpt-fix", *words, "--json", env=env, silent=True, stderr=None)
-    if report:  # With --install-only, the recorded results must stay.
-        (releases.RESULTS / f"{release}-{words[0]}.json").write_text(str(report))
+def _run_loops(session: nox.Session, chosen: Collection[str], *options: str) -> None:
+    for release, python, base in _environments(session, chosen, _WITH_LOOPS):
+        session.log(f"megatron-core {release}")
+        with ThreadPoolExecutor(2) as pool:  # Each file has its own path, which xdist cannot give.
+            runs = [
+                pool.submit(
+                    session.run,
+                    *(python, "-m", "pytest", "-q", *options, f"tests/loops/{test}"),
+                    env=_path(*base, *_loop_extras(python, release, test)),
+                )
+                for test in _loop_tests(release)
+                if not (test == "test_ray.py" and "--sample" in options)  # Ray is a large install.
+            ]
+        for run in runs:
+            run.result()
+
+
+def _loop_tests(release: str) -> list[str]:
+    runs_on = {
+        "test_megatron_lm.py": releases.WITH_MEGATRON_LM,
+        "test_bridge.py": releases.BRIDGE,
+        "test_ray.py": releases.WITH_RAY,
+    }
+    return [test for test, known in runs_on.items() if release in known]
+
+
+def _loop_extras(python: str, release: str, test: str) -> list[Path]:
+    """The further folders that a test file needs on its path."""
+    if test == "test_ray.py":
+        return [releases.install_apart(python, releases.WITH_RAY[release])]
+    if test != "test_bridge.py":
+        return []
+    bridge, transformers = releases.BRIDGE[release]
+    extras = [
+        releases.unpack(python, f"megatron-bridge=={bridge}"),
+        releases.install_apart(python, f"transformers=={transformers}", "hydra-core", "six"),
+    ]
+    if releases.PYTHON[release] == "3.11":  # Its torch is the CPU build, which lacks triton.
+        extras.append(releases.unpack(python, "triton==3.7.1"))
+    return extras

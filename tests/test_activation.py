@@ -8,6 +8,7 @@ from support import command, copy_megatron, probe, python
 from tools.releases import TOO_OLD, unpack
 
 
+@pytest.mark.job
 def test_threads_and_reloads():
     assert probe("bystander.py", "threads_and_reloads") == {
         "threads": [["applied", True, False]] * 3,
@@ -19,6 +20,8 @@ def test_threads_and_reloads():
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.job
+@pytest.mark.sample(order=["last"])
 def test_a_patched_tree_and_the_import_share_their_helpers(order, megatron_root, tmp_path):
     root = copy_megatron(megatron_root, tmp_path)
     assert command("patch", root, "--only", "guard").returncode == 0
@@ -31,6 +34,7 @@ def test_a_patched_tree_and_the_import_share_their_helpers(order, megatron_root,
     }
 
 
+@pytest.mark.network
 def test_an_older_release_is_told_once_and_left_alone():
     root = unpack(sys.executable, f"megatron-core=={TOO_OLD}")
     found = probe("bystander.py", "too_old", path=[root])

@@ -5,6 +5,8 @@ import re
 import pytest
 from support import REPOSITORY, python
 
+pytestmark = pytest.mark.job
+
 EXAMPLE = REPOSITORY / "examples" / "megatron_resume.py"
 
 

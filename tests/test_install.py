@@ -22,7 +22,13 @@ def must(*arguments, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("wheel", marks=pytest.mark.network),
+        pytest.param("git", marks=[pytest.mark.network, pytest.mark.full("the wheel stands in")]),
+    ],
+)
 def installed(request, tmp_path_factory):
     """The `bin` folder of a new environment that has this package and no Megatron."""
     home = tmp_path_factory.mktemp("install")
@@ -54,6 +60,7 @@ def test_without_megatron_the_commands_say_what_is_missing(installed, name, stat
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.job
 def test_with_megatron_the_selftest_runs(installed, megatron_root):
     # A folder on the path lends its packages, but not its editable install of the checkout.
     lent = os.pathsep.join(map(str, [megatron_root, Path(sysconfig.get_path("purelib"))]))
@@ -63,12 +70,13 @@ def test_with_megatron_the_selftest_runs(installed, megatron_root):
     assert done.stdout.splitlines()[1].split()[2:] == ["crash", "exact"]
 
 
+@pytest.mark.job
 def test_the_selftest_fails_when_a_needed_fix_is_off():
     done = command("selftest", "--json", "Native", MEGATRON_CKPT_FIX_DISABLE="shared-step-tensor")
     assert done.returncode == 1
     (row,) = json.loads(done.stdout)["scenarios"]
     assert (row["name"], row["fixed"]["outcome"], row["fixed"]["step"]) == ("native", "drift", 5)
-    assert "loss" not in row["fixed"]["detail"], "the first resumed loss should still match"
+    assert row["fixed"]["cause"] == "update", "the first resumed gradients should still match"
 
 
 def test_an_unknown_scenario_gets_one_line():

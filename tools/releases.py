@@ -18,6 +18,8 @@ PYTHON = {
     "0.20.1": "3.12",
     "0.21.0": "3.12",
 }
+DEFAULT = "0.16.1"  # The one that the Makefile installs into .venv.
+NEWEST = list(PYTHON)[-1]
 WITH_SERIES = ("0.16.1", "0.21.0")
 SHARED = ("torch==2.13.0", "numpy", "packaging", "pyyaml", "einops", "safetensors")
 # What a release requires and the shared environment is not.
@@ -32,6 +34,7 @@ BRIDGE = {
     "0.21.0": ("0.8.0", "5.23.0"),
 }
 WITH_MEGATRON_LM = ("0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
+WITH_MOST_LOOP_FAULTS = "0.19.2"
 WITH_PRETRAINED = "0.19.2"  # The rotary embedding of 0.21.0 needs a real GPU.
 WITH_MANIFEST = "0.21.0"
 # The nvidia-resiliency-ext that a release names. From 0.20.1 it alone saves asynchronously.
@@ -42,7 +45,10 @@ STORAGE_CLIENT = "multi-storage-client==1.7.0"
 OLD_TORCH = "pytorch=2.8.0=cpu_generic*"  # conda-forge's: PyPI has only a CUDA build of 3 GB.
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-RESULTS = REPOSITORY / ".nox" / "results"
+
+# The wheels of nvidia-resiliency-ext want a recent C library, for a part that we do not use.
+_RECENT_LINUX = "--platform", f"manylinux_2_39_{platform.machine()}"
+_WHEELS_ONLY = "--only-binary", ":all:"
 
 
 def unpack(python: str, requirement: str) -> Path:
@@ -51,19 +57,30 @@ def unpack(python: str, requirement: str) -> Path:
 
 
 def unpack_resiliency(python: str, release: str) -> list[Path]:
-    """Its wheels want a recent C library, for a part that checkpoints do not use."""
     if release not in RESILIENCY:
         return []
-    foreign = "--platform", f"manylinux_2_39_{platform.machine()}", "--only-binary", ":all:"
     wheel = f"nvidia-resiliency-ext=={RESILIENCY[release]}"
-    return [_install(python, wheel, "wheels", "--no-deps", *foreign)]
+    return [_install(python, wheel, "wheels", "--no-deps", *_RECENT_LINUX, *_WHEELS_ONLY)]
 
 
 def unpack_source(python: str, release: str) -> Path:
-    """Likewise, but only to be read, so that any Python will do."""
-    foreign = ("--python-version", PYTHON[release], "--only-binary", ":all:")
-    options = (*foreign, "--no-deps", "--ignore-requires-python", "--no-compile")
-    return _install(python, f"megatron-core=={release}", "sources", *options)
+    """The wheel of megatron-core, only to be read, so that any Python will do."""
+    return _source(python, release, f"megatron-core=={release}")
+
+
+def unpack_bridge_source(python: str, release: str) -> Path:
+    """Likewise for the Megatron-Bridge that goes with a release of megatron-core."""
+    return _source(python, release, f"megatron-bridge=={BRIDGE[release][0]}")
+
+
+def unpack_resiliency_source(python: str, release: str) -> Path:
+    wheel = f"nvidia-resiliency-ext=={RESILIENCY[release]}"
+    return _source(python, release, wheel, *_RECENT_LINUX)
+
+
+def _source(python: str, release: str, requirement: str, *options: str) -> Path:
+    foreign = "--python-version", PYTHON[release], "--ignore-requires-python", *_WHEELS_ONLY
+    return _install(python, requirement, "sources", *foreign, "--no-deps", "--no-compile", *options)
 
 
 def install_apart(python: str, requirement: str, *others: str) -> Path:

@@ -1,48 +1,118 @@
-"""Writes the generated tables in docs/ from the results of `make matrix`."""
+"""`make docs`: writes the generated parts of docs/ from the fixes and the tests' expectations."""
 
-import json
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-from megatron_ckpt_fix.fixes import FIXES
+from megatron_ckpt_fix.engine.fix import Fix
+from megatron_ckpt_fix.fixes import FIXES, TIERS
+from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
+from tests import expectations
+from tests.expectations import Remark
 
-from .releases import PYTHON, REPOSITORY, RESULTS
+from .releases import BRIDGE, PYTHON, REPOSITORY, RESILIENCY
+
+_LEGEND = {
+    "yes": "The release has the fault, and the fix repairs it.",
+    "no": "The release does not have the fault. `doctor` reports the fix as `fixed-upstream`.",
+    "async saves": "Only asynchronous saves have the fault.",
+    "old checkpoints": "The release's own `torch_dist` checkpoints are not affected. The fix "
+    "matters for checkpoints from earlier releases, or in the legacy format.",
+    "other formats": "`torch_dist` is repaired upstream, and the other formats have the fault.",
+    "no, but applied": "The fault is gone. The fix still reports `applied`, and has no effect.",
+    "LM, Bridge": "The fault is in a [training loop](training-loops.md), so the cell judges "
+    "Megatron-LM's and Megatron-Bridge's separately. It leaves out a loop that we do not test "
+    "with that release.",
+    "n/a": "The fix edits a package that we do not test with that release.",
+    "by torch": "The fault is in torch, so the release of Megatron does not matter.",
+    "on": "The guard repairs no fault. It works on that release.",
+}
 
 
 def main() -> None:
-    states = {release: _report(release, "doctor")["fixes"] for release in PYTHON}
-    _fill(
-        "fixes.md",
-        "symptoms",
-        _table(
-            ["Fix", "Symptom", *PYTHON],
-            (
-                [
-                    f"[`{fix.name}`](#{fix.name})",
-                    fix.symptom,
-                    *(states[r][fix.name] for r in PYTHON),
-                ]
-                for fix in FIXES
-            ),
-        ),
-    )
-    causes = (f"### {fix.name}\n\n{fix.cause}\n\nUpstream: {fix.upstream}" for fix in FIXES)
-    _fill("fixes.md", "causes", "\n\n".join(causes))
-
-    runs = [_report(release, "selftest")["scenarios"] for release in PYTHON]
-    rows = ([f"`{row[0]['name']}`", *map(_cell, row)] for row in zip(*runs, strict=True))
+    _fill("fixes.md", "symptoms", "\n\n".join([_legend(), *map(_tier, TIERS)]))
+    _fill("fixes.md", "causes", "\n\n".join(map(_section, FIXES)))
+    rows = ([f"`{name}`", *(_outcomes(name, release) for release in PYTHON)] for name in SCENARIOS)
     _fill("support.md", "scenarios", _table(["Scenario", *PYTHON], rows))
+    rows = ([f"`{fix}`", *map(_caught, row)] for fix, row in expectations.CAUGHT.items())
+    _fill("guard.md", "caught", _table(["Fix", "The guard", "Parity"], rows))
 
 
-def _report(release: str, command: str) -> Any:
-    return json.loads((RESULTS / f"{release}-{command}.json").read_text())
+def cell(fix: Fix, release: str) -> str:
+    """Whether that release has the fault, in a word of the legend."""
+    name = fix.name
+    if fix in TIERS["guard"]:
+        return "on"
+    if name in expectations.IN_TORCH:
+        return "by torch"
+    if name in expectations.IN_RESILIENCY:
+        if release not in RESILIENCY:
+            return "n/a"
+        has_fault = expectations.resiliency_has_fault(name, RESILIENCY[release])
+        return _word(has_fault, expectations.NARROWER.get(name, {}), release)
+    has_fault = expectations.has_fault(name, release)
+    if name not in expectations.IN_LOOPS:
+        return _word(has_fault, expectations.NARROWER.get(name, {}), release)
+    loops = []
+    if expectations.is_shipped(name, release):
+        loops.append(f"LM: {_word(has_fault, expectations.NARROWER_IN_LM.get(name, {}), release)}")
+    if name in expectations.IN_BRIDGE and release in BRIDGE:
+        version, narrower = BRIDGE[release][0], expectations.NARROWER_IN_BRIDGE.get(name, {})
+        has_fault = expectations.bridge_has_fault(name, version)
+        loops.append(f"Bridge: {_word(has_fault, narrower, version)}")
+    return "; ".join(loops) or "n/a"
 
 
-def _cell(result: dict[str, Any]) -> str:
-    if result["fixed"]["outcome"] == "untested":
-        return "untested"
-    return f"{result['stock']['outcome']} → {result['fixed']['outcome']}"
+def _word(has_fault: bool, narrower: Mapping[str, str], version: str) -> str:
+    words = [word for since, word in narrower.items() if expectations.at_least(version, since)]
+    return ["yes", *words][-1] if has_fault else "no"
+
+
+def _legend() -> str:
+    bridges = ", ".join(f"{bridge} with {release}" for release, (bridge, _) in BRIDGE.items())
+    resiliency = ", ".join(f"{version} with {release}" for release, version in RESILIENCY.items())
+    return (
+        "Each column is a release of megatron-core, and each cell says whether it has the fault.\n"
+        "Megatron-LM's loop is the one in that wheel, which holds it from 0.17.1 on.\n"
+        f"Megatron-Bridge is {bridges}.\n"
+        f"nvidia-resiliency-ext is {resiliency}.\n\n"
+    ) + _table(["Cell", "Meaning"], map(list, _LEGEND.items()))
+
+
+def _tier(tier: str) -> str:
+    rows = (
+        [f"[`{fix.name}`](#{fix.name})", fix.symptom, *(cell(fix, release) for release in PYTHON)]
+        for fix in TIERS[tier]
+    )
+    return f"## The `{tier}` tier\n\n{_table(['Fix', 'Symptom', *PYTHON], rows)}"
+
+
+def _section(fix: Fix) -> str:
+    kind = "the test" if fix.shown_by.startswith("test_") else "the selftest's scenario"
+    facts = {
+        "Cause": fix.cause,
+        "Upstream": fix.upstream,
+        "Shown by": f"{kind} `{fix.shown_by}`.",
+    }
+    if fix.needs:
+        facts["Needs"] = f"{_links(fix.needs)}, without which it does nothing."
+    if fix.unmasks:
+        facts["Use it with"] = f"{_links(fix.unmasks)}, or the crash becomes a silent drift."
+    lines = "\n".join(f"- {label}: {text}" for label, text in facts.items())
+    return f"### {fix.name}\n\n{fix.title.removesuffix('.')}.\n\n{lines}"
+
+
+def _links(names: Iterable[str]) -> str:
+    return ", ".join(f"[`{name}`](#{name})" for name in names)
+
+
+def _outcomes(scenario: str, release: str) -> str:
+    stock = expectations.outcome_on_stock(scenario, release)
+    fixed = expectations.expected_outcome(scenario, release)
+    return fixed if fixed == "untested" else f"{stock} → {fixed}"
+
+
+def _caught(expected: str | Remark) -> str:
+    return expected.text if isinstance(expected, Remark) else f"`{expected}`"
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> str:

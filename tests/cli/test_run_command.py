@@ -28,6 +28,7 @@ def run(*words, **options):
     return command("run", "--", *words, timeout=120, **options)
 
 
+@pytest.mark.job
 def test_it_reaches_a_process_spawned_by_a_child_of_torchrun(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(REPORT)

@@ -4,8 +4,9 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from expectations import CORE_FIXES, has_fault
 from forks import repair_in_disguise
-from support import CORE_FIXES, command, copy_megatron, has_fault, in_job
+from support import command, copy_megatron, in_job
 
 from megatron_ckpt_fix.engine.fix import Replace
 from megatron_ckpt_fix.engine.plan import plan
@@ -80,13 +81,16 @@ def test_each_fix_on_its_own_repair_under_other_names(
         assert plan(fix, find_tree(with_all_their_repairs)).state.value == "unrecognised"
 
 
-def test_insertions_on_top_of_theirs_do_no_harm(with_their_insertions, transformer_engine):
-    done = command(
-        "selftest", *SCENARIOS, "--json", path=[with_their_insertions, transformer_engine]
-    )
+@pytest.mark.job
+@pytest.mark.network
+def test_insertions_on_top_of_theirs_do_no_harm(
+    with_their_insertions, transformer_engine, is_sample
+):
+    names = SCENARIOS[1:3] if is_sample else SCENARIOS
+    done = command("selftest", *names, "--json", path=[with_their_insertions, transformer_engine])
     found = {row["name"]: row["fixed"] for row in json.loads(done.stdout)["scenarios"]}
     assert {name: (each["outcome"], each["alarm"]) for name, each in found.items()} == (
-        dict.fromkeys(SCENARIOS, ("exact", False))
+        dict.fromkeys(names, ("exact", False))
     ), found
 
 
@@ -101,13 +105,15 @@ def allocations_by_the_fork():
     return len(optimizer.asked)
 
 
+@pytest.mark.job
 def test_a_forks_own_allocation_for_a_load_still_runs(megatron_root, tmp_path):
     """As `--low-memory-resume` has it, which chooses the device."""
     file = copy_megatron(megatron_root, tmp_path) / OPTIMIZER
     stock = "(numel,), dtype=dtype, device=torch.cuda.current_device()"
     theirs = "(numel,), dtype=dtype, device=self.asked.append(numel) or 'cpu'"
     file.write_text(file.read_text().replace(stock, theirs))
-    ((alone, fixed),) = in_job(__name__, allocations_by_the_fork, path=[tmp_path]).values()
+    with in_job(__name__, path=[tmp_path]) as jobs:
+        alone, fixed = jobs["allocations_by_the_fork"]
     assert fixed == alone > 0
 
 

@@ -5,11 +5,12 @@ import json
 import py_compile
 
 import pytest
-from support import CORE_FIXES, copy_megatron, file_of, has_fault, probe, steps_of
+from expectations import CORE_FIXES, has_fault
+from support import copy_megatron, file_of, probe, steps_of
 
 from megatron_ckpt_fix.engine.rewrite import Source, Splice, rewrite
 
-pytestmark = pytest.mark.parametrize("fix", [fix.name for fix in CORE_FIXES])
+pytestmark = [pytest.mark.parametrize("fix", [fix.name for fix in CORE_FIXES]), pytest.mark.job]
 
 
 @pytest.fixture(scope="module")
@@ -134,12 +135,14 @@ def test_function_replaced_by_someone_else(fix, needed, after):
     assert "is shadowed: something else has replaced megatron.core." in seen["strict"]
 
 
+@pytest.mark.full("test_patch_command.py patches a reformatted tree")
 def test_reformatted_source(fix, state, before, reformatted):
     assert reformatted["status"][fix] == state
     assert reformatted["trees"][fix] == before["trees"][fix]
 
 
 @pytest.mark.parametrize("tree", ["changed_anchor", "sourceless"])
+@pytest.mark.sample(tree=["changed_anchor"])
 def test_unrecognised_code_is_left_alone_with_one_warning(fix, needed, tree, request):
     seen = request.getfixturevalue(tree)
     assert seen["status"][fix] == "unrecognised"

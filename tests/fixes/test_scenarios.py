@@ -4,7 +4,8 @@ import dataclasses
 from collections import defaultdict
 
 import pytest
-from support import CAUGHT, CORE_FIXES, has_fault
+from expectations import CAUGHT, MENDED_TOO_BY, WITNESSES, has_fault
+from support import parameters, selected
 
 from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.selftest.request import Trial, Variant
@@ -13,59 +14,15 @@ from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from megatron_ckpt_fix.selftest.sweep import pairs, possible_rows, sweep
 from megatron_ckpt_fix.selftest.verdict import Judgement
 
-# With only this fix switched off: the scenario that fails, how, and a word of the reason.
-WITNESSES = {
-    "native-adam-empty-template": (
-        "native-step-zero-legacy",
-        "crash",
-        "AssertionError in state_dict",
-    ),
-    "scalar-step-treated-as-shard": ("native-fully-tp2", "crash", "'step'"),
-    "shared-step-tensor": ("native", "silent drift from step 5", "steps"),
-    "step-left-in-param-groups": ("native", "silent drift from step 5", "group settings"),
-    "process-group-in-content-metadata": ("shared-metadata", "crash", "cannot pickle"),
-    "offload-classes-in-common-state": ("offload-fully", "crash", "Weights only load failed"),
-    "offload-step-reset": ("offload", "silent drift from step 5", "steps"),
-    "offload-device-step-frozen": ("offload-zero", "silent drift from step 5", "steps"),
-    "offload-sub-optimizers-not-refreshed": ("offload-gathered", "silent drift", "master weights"),
-    "offload-weights-only-undone": ("offload-plain-weights", "silent drift from step 1", "weights"),
-    "offload-keyerror-without-precision-aware": ("offload-plain-gathered", "crash", "KeyError"),
-    "fully-reshardable-shifted-state": ("buckets-fully", "silent drift from step 5", "moments"),
-    "padding-only-shard": ("small-buckets-dp3", "crash", "empty bucket"),
-    "padding-overruns-bucket": ("tied-pp2", "crash", "Failed to validate global plan"),
-    "mixed-dtype-index-mismatch": ("fp32-params", "crash", "save: AssertionError"),
-    "fp32-shard-requires-grad": ("fp32-params", "crash", "leaf Variable"),
-    "default-format-unsupported": ("native-default-format", "crash", "flattened_range"),
-    "padding-flag-given-to-te": ("precise", "crash", "'bool' object has no attribute"),
-    "int16-remainders-become-fp32": ("precise-fully", "crash", "set_scaled_state"),
-    "cached-plan-omits-new-key": ("cached-plan", "crash", "resume: "),
-    "template-without-is-loading": ("unflagged", "silent drift from step 5", "moments"),
-    "param-groups-collide": ("decoupled-lr", "crash", "parameter group"),
-    "lr-change-on-resume": ("new-lr", "silent drift from step 5", "learning rate"),
-    "scheduler-adds-steps": ("rollback", "silent drift from step 5", "learning rate"),
-    "scheduler-stale-weight-decay": ("other-decay", "silent drift from step 5", "weights"),
-    "save-at-step-zero": ("native-step-zero-legacy", "crash", "exp_avg"),
-    "sgd-has-no-state-initialiser": ("sgd", "crash", "'NoneType' object is not callable"),
-    "stale-weights-with-overlapped-gather": ("overlap-dp2", "silent drift from step 5", "weights"),
-    "offload-tied-copy-replaced": ("offload-half-tied-pp2-dp2", "silent drift", "weights"),
-}
-MENDED_TOO_BY = {"offload-classes-in-common-state": ["checkpoint-read-unchecked"]}
-# These change no step of a run on one release; the named tests switch them off.
-SHOWN_ELSEWHERE = {
-    "dtype-key-rename": "test_a_checkpoint_of_the_release_before",
-    "uninitialised-padding": "test_padding_is_saved_as_zeros",
-    "optimizer-state-held-twice": "test_a_load_keeps_the_state_where_it_is",
-    "layerwise-rejects-own-state": "test_the_layerwise_optimizer_loads_its_own_state",
-    "save-overwrites-in-place": "test_faults.py",
-    "failed-writer-hangs": "test_faults.py",
-    "checkpoint-read-unchecked": "test_faults.py, test_pickles.py",
-    "foreign-shard-unnoticed": "test_faults.py",
-    "leftover-common-pt-wins": "test_saved_folder.py",
-    "legacy-files-read-unchecked": "test_saved_folder.py",
-    "plan-cache-read-unchecked": "test_pickles.py",
-    "async-save-shares-host-tensors": "test_async_snapshot.py",
-    "guard": "test_guard.py",
-}
+# The sample switches only these off. test_selftest.py shows every fault on stock.
+SAMPLED_FIXES = [
+    "native-adam-empty-template",
+    "shared-step-tensor",
+    "offload-step-reset",
+    "fully-reshardable-shifted-state",
+    "lr-change-on-resume",
+    "scheduler-adds-steps",
+]
 SAVED_BY_STOCK = [
     "native-dp2",
     "native-fully-tp2",
@@ -90,43 +47,56 @@ SWEEP = sweep()
 SWEEP_SAMPLE = [row for row in SWEEP if not row.muon][::4]  # Muon needs Python 3.12.
 
 
+def without(fix):
+    off = ",".join([fix, *MENDED_TOO_BY.get(fix, ())])
+    return SCENARIOS[WITNESSES[fix][0]], Variant(off, off)
+
+
+def trial_of(test):
+    """The scenario, and the fixes that are off, which a test's `runs` mark names."""
+    return test.get_closest_marker("runs").kwargs["trial"](**parameters(test))
+
+
 @pytest.fixture(scope="module")
-def verdicts(tmp_path_factory, with_transformer_engine):
+def verdicts(request, tmp_path_factory, with_transformer_engine):
+    """The trials of the selected tests in one batch, since each batch imports Megatron."""
     variants = defaultdict(dict)
-    for fix, (scenario, *_) in WITNESSES.items():
-        off = ",".join([fix, *MENDED_TOO_BY.get(fix, ())])
-        variants[scenario][fix] = Variant(off, off)
-    for scenario in SAVED_BY_STOCK:
-        variants[scenario]["saved by stock"] = Variant("all", "")
-    for scenario in RESUMED_BY_STOCK:
-        variants[scenario]["resumed by stock"] = Variant("", "all")
-    trials = [Trial(SCENARIOS[name], each) for name, each in variants.items()]
-    trials.append(
-        Trial(COLLIDING, {"off": Variant("param-groups-collide", "param-groups-collide")})
-    )
-    trials += [Trial(row, {"fixed": Variant("", "")}) for row in SWEEP_SAMPLE]
+    for scenario, variant in map(trial_of, selected(request, "verdicts")):
+        variants[scenario][str(variant)] = variant
+    trials = [Trial(*each) for each in variants.items()]
     with with_transformer_engine():
         results = run_trials(trials, tmp_path_factory.mktemp("selftest"), count_gpus())
-    return {result.scenario.name: result.verdicts for result in results}
+    return {result.scenario: result.verdicts for result in results}
 
 
-@pytest.mark.parametrize("fix", [f.name for f in CORE_FIXES if f.name not in SHOWN_ELSEWHERE])
-def test_each_fix_is_needed(fix, verdicts, release):
+@pytest.fixture
+def verdict(request, verdicts):
+    scenario, variant = trial_of(request.node)
+    return verdicts[scenario][str(variant)]
+
+
+@pytest.mark.parametrize("fix", WITNESSES)
+@pytest.mark.runs(trial=without)
+@pytest.mark.job
+@pytest.mark.sample(fix=SAMPLED_FIXES)
+def test_each_fix_is_needed(fix, verdict, release):
     assert has_fault(fix, release)
-    scenario, outcome, reason = WITNESSES[fix]
-    verdict = verdicts[scenario][fix]
+    _, outcome, reason = WITNESSES[fix]
     assert str(verdict).startswith(outcome) and reason in verdict.detail, verdict
 
 
 @pytest.mark.parametrize("fix", [fix for fix in WITNESSES if "silent" in WITNESSES[fix][1]])
-def test_the_guard_and_parity_catch_what_the_docs_say(fix, verdicts):
-    verdict = verdicts[WITNESSES[fix][0]][fix]
+@pytest.mark.runs(trial=without)
+@pytest.mark.job
+@pytest.mark.sample(fix=SAMPLED_FIXES)
+def test_the_guard_and_parity_catch_what_the_docs_say(fix, verdict):
     CAUGHT[fix].check(verdict.guard * verdict.alarm, verdict.cause)
     assert verdict.alarm or verdict.cause != "lost-state"
 
 
-def test_groups_that_collide_silently_are_caught(verdicts):
-    verdict = verdicts["colliding"]["off"]
+@pytest.mark.runs(trial=lambda: (COLLIDING, without("param-groups-collide")[1]))
+@pytest.mark.job
+def test_groups_that_collide_silently_are_caught(verdict):
     CAUGHT["param-groups-collide"].check(verdict.guard, verdict.cause)
 
 
@@ -135,26 +105,36 @@ def test_the_docs_list_every_silent_fault():
 
 
 @pytest.mark.parametrize("scenario", SAVED_BY_STOCK)
-def test_we_resume_what_stock_saved(scenario, verdicts):
-    verdict = verdicts[scenario]["saved by stock"]
+@pytest.mark.runs(trial=lambda scenario: (SCENARIOS[scenario], Variant("all", "")))
+@pytest.mark.job
+@pytest.mark.sample(scenario=["offload-fully", "precise-fully", "new-lr"])
+def test_we_resume_what_stock_saved(scenario, verdict):
     assert verdict == Judgement("exact")
     assert [" not verified" in line for line in verdict.guard] == [True]
 
 
 @pytest.mark.parametrize("scenario", RESUMED_BY_STOCK)
-def test_stock_reads_what_we_saved(scenario, verdicts):
-    assert verdicts[scenario]["resumed by stock"].outcome == RESUMED_BY_STOCK[scenario]
+@pytest.mark.runs(trial=lambda scenario: (SCENARIOS[scenario], Variant("", "all")))
+@pytest.mark.job
+@pytest.mark.sample(scenario=["shared-metadata", "offload-fully", "buckets-fully"])
+def test_stock_reads_what_we_saved(scenario, verdict):
+    assert verdict.outcome == RESUMED_BY_STOCK[scenario]
 
 
+@pytest.mark.job
+@pytest.mark.full("it imports Megatron four times")
 def test_ranks_that_cannot_be_forked(tmp_path):
     trial = Trial(SCENARIOS["native"], {"fixed": Variant("", "")})
     (result,) = run_trials([trial], tmp_path, count_gpus(), may_fork=False)
     assert result.verdicts["fixed"] == Judgement("exact")
 
 
-@pytest.mark.parametrize("row", [row.name for row in SWEEP_SAMPLE])
-def test_a_sample_of_the_sweep(row, verdicts):
-    assert verdicts[row]["fixed"] == Judgement("exact")
+@pytest.mark.parametrize("row", SWEEP_SAMPLE, ids=lambda row: row.name)
+@pytest.mark.runs(trial=lambda row: (row, Variant("", "")))
+@pytest.mark.job
+@pytest.mark.sample(row=sorted(SWEEP_SAMPLE, key=lambda row: row.ranks)[:2])
+def test_a_sample_of_the_sweep(row, verdict):
+    assert verdict == Judgement("exact")
 
 
 def test_the_sweep_is_seeded_and_covers_every_possible_pair():

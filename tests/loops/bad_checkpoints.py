@@ -2,8 +2,9 @@
 
 import json
 
+from expectations import CAUGHT
 from resumes import EXACT, FIXED
-from support import CAUGHT, command
+from support import command
 
 TRACKER, LATEST = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 IN_PLACE, MISREAD = "tracker-written-in-place", "tracker-misread"
@@ -40,39 +41,37 @@ class BadCheckpoints:
     """Tests of those runs. A subclass gives the fixtures `bad` and `has_train_state`."""
 
     def test_a_save_cut_off_at_its_trackers_resumes_exactly(self, bad, has_train_state):
-        assert "status [9]" in bad.results[f"cut-{TRACKER}"]
-        assert (bad.folder / "cut-off" / TRACKER).read_text() == ""
-        assert (bad.folder / f"cut-{TRACKER}" / TRACKER).read_text() == "3"
+        assert "status [9]" in bad.result(f"cut-{TRACKER}")
+        assert (bad.folder_of("cut-off") / TRACKER).read_text() == ""
+        assert (bad.folder_of(f"cut-{TRACKER}") / TRACKER).read_text() == "3"
         for name in [TRACKER, *[LATEST, "run_config.yaml"] * has_train_state]:
             assert bad.verdict(f"after-{name}") == EXACT
 
     def test_trackers_are_replaced_only_once_all_is_durable(self, bad):
-        trackers = list((bad.folder / "plain").glob("latest_*"))
+        trackers = list((bad.folder_of("plain")).glob("latest_*"))
         found = bad.ranks("plain")[0]["not durable"]  # Some releases save the last step twice.
         assert len(found) >= 2 * len(trackers) > 0 and not any(found)
 
     def test_the_offline_commands_read_the_loops_folders(self, bad):
-        found = json.loads(command("inspect", bad.folder / "plain", "--json").stdout)
+        found = json.loads(command("inspect", bad.folder_of("plain"), "--json").stdout)
         assert (found["iteration"], found["optimizer"]["steps"]) == (6, [6])
         assert (found["layout"]["tensor"], found["layout"]["pipeline"]) == (1, 1)
-        found = json.loads(command("check", bad.folder / "plain", "--json").stdout)
+        found = json.loads(command("check", bad.folder_of("plain"), "--json").stdout)
         assert (found["findings"], found["notes"]) == ([], [])
-        assert command("check", bad.folder / "unfinished").stdout.startswith("damaged: ")
+        assert command("check", bad.folder_of("unfinished")).stdout.startswith("damaged: ")
 
     def test_a_typed_tracker_works(self, bad):
         assert bad.verdict("typed") == EXACT
-        assert (
-            "SystemExit in read_metadata: The checkpoint could not be" in bad.results["typed-off"]
-        )
+        assert "SystemExit in read_metadata: The checkpoint could not be" in bad.result("typed-off")
 
     def test_an_empty_tracker_is_an_error_where_stock_exits_with_0(self, bad):
-        assert f"{TRACKER} is empty" in bad.results["empty"]
-        assert bad.results["empty"].endswith("iter_0000006")
-        assert bad.results["empty-off"] == "SystemExit in read_metadata"
+        assert f"{TRACKER} is empty" in bad.result("empty")
+        assert bad.result("empty").endswith("iter_0000006")
+        assert bad.result("empty-off") == "SystemExit in read_metadata"
 
     def test_an_unfinished_save_is_refused(self, bad):
-        assert "iter_0000006 is an unfinished save" in bad.results["unfinished"]
-        assert bad.results["unfinished"].endswith("iter_0000003")
+        assert "iter_0000006 is an unfinished save" in bad.result("unfinished")
+        assert bad.result("unfinished").endswith("iter_0000003")
 
     def test_a_mistyped_path_warns(self, bad):
         (warning,) = bad.warnings("mistyped")
@@ -80,8 +79,8 @@ class BadCheckpoints:
         assert bad.warnings("mistyped-off") == []
 
     def test_the_train_state_is_checked(self, bad, has_train_state):
-        assert ("flip" in bad.results) == has_train_state
+        assert ("flip" in bad) == has_train_state
         if has_train_state:
-            assert "train_state.pt is damaged" in bad.results["flip"]
+            assert "train_state.pt is damaged" in bad.result("flip")
             CAUGHT[TRAIN_STATE].check(bad.warnings("flip-off"))  # It trains on from another step.
-            assert "ALLOW=fractions.Fraction" in bad.results["marker"]
+            assert "ALLOW=fractions.Fraction" in bad.result("marker")

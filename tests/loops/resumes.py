@@ -1,12 +1,10 @@
 """Trains an example to step 6, resumes it from step 3 in new processes, and compares."""
 
-import json
-
-from support import CAUGHT, REPOSITORY, probe
+from expectations import CAUGHT
+from support import REPOSITORY, Jobs
 
 from megatron_ckpt_fix.parity.comparison import compare
 from megatron_ckpt_fix.parity.trace import Trace
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 
 EXAMPLES = REPOSITORY / "examples"
 STOCK, FIXED = "all", ""
@@ -15,14 +13,17 @@ RNG = "rng-not-saved-per-dp-rank"
 LOADER = "data-loader-advances-host-rng"
 
 
-class Runs:
-    """Collects runs, to make them all with one import of Megatron."""
+class Runs(Jobs):
+    """Named runs that share one import of Megatron. Each is made when a test first reads it."""
 
-    def __init__(self, script, module, adam, folder):
-        self._arguments = adam, EXAMPLES / script, module, folder
+    def __init__(self, script, module, adam, folder, path=()):
+        super().__init__(
+            "in_loop.py", adam, EXAMPLES / script, module, folder, path=[*path, EXAMPLES]
+        )
         self.folder = folder
         self._runs = {}
-        self._saves = {}
+        self._saves = {}  # The uninterrupted run that each resume is compared with.
+        self._sources = {}  # The run whose folder it loads.
 
     def save(self, label, disable, *options, ranks=1, uneven=False, die_on=None):
         self._runs[label] = {
@@ -38,7 +39,7 @@ class Runs:
         load = "--load", str(self.folder / saved), "--ckpt-step", "3"
         options = [*run["options"][:-2], *options, *load]
         self._runs[label] = run | {"options": options, "disable": disable} | changes
-        self._saves[label] = saved
+        self._saves[label] = self._sources[label] = saved
 
     def resume_latest(self, label, straight, source, disable, spoil=None):
         """From wherever the trackers in the folder `source` lead, or those in a spoiled copy."""
@@ -47,26 +48,32 @@ class Runs:
             run["spoil"] = load, str(self.folder / label), spoil
             load = str(self.folder / label)
         self._runs[label] = run | {"options": [*run["options"][:-2], "--load", load]}
-        self._saves[label] = straight
+        self._saves[label], self._sources[label] = straight, source
 
-    def run(self, path=()):
-        runs = json.dumps(self._runs)
-        self.results = probe(
-            "in_loop.py", *self._arguments, runs, path=[*path, EXAMPLES], **ENVIRONMENT
-        )
-        return self
+    def __contains__(self, label):
+        return label in self._runs
+
+    def result(self, label):
+        """What each rank saw, or the error as one line."""
+        if (source := self._sources.get(label)) in self:
+            self.result(source)
+        return self[label, self._runs[label]]
+
+    def folder_of(self, label):
+        self.result(label)
+        return self.folder / label
 
     def ranks(self, label):
-        assert not isinstance(self.results[label], str), self.results[label]
-        return self.results[label]
+        assert not isinstance(self.result(label), str), self.result(label)
+        return self.result(label)
 
     def verdict(self, label):
         """`exact`, the error, or the components that differ on any rank at any step."""
         straight = self.ranks(self._saves[label])
-        if isinstance(self.results[label], str):
-            return self.results[label]
+        if isinstance(self.result(label), str):
+            return self.result(label)
         differing = set()
-        for first, second in zip(straight, self.results[label], strict=True):
+        for first, second in zip(straight, self.result(label), strict=True):
             assert len(second["steps"]) == 3
             for one, other in zip(first["steps"][3:], second["steps"], strict=True):
                 differing |= {name for name in one if one[name] != other[name]}
@@ -77,9 +84,13 @@ class Runs:
 
     def parity(self, label):
         """The cause of the first difference, if there is one."""
-        found = compare(*(Trace(self.folder / f"trace-{n}") for n in (self._saves[label], label)))
+        found = compare(self._trace(self._saves[label]), self._trace(label))
         assert list(found.steps) == [4, 5, 6]
         return found.cause if found.mismatches else ""
+
+    def _trace(self, label):
+        self.result(label)
+        return Trace(self.folder / f"trace-{label}")
 
     def check_verified(self, label):
         found = self.verdict(label), self.parity(label), self.warnings(label)

@@ -6,26 +6,17 @@ from pathlib import Path
 
 import bad_checkpoints
 import pytest
-from resumes import EXACT, FIXED, LOADER, RNG, STOCK, Runs
-from support import at_least, command, copy_megatron, snapshot
+from expectations import IN_BRIDGE, at_least, bridge_has_fault
+from resumes import EXACT, FIXED, LOADER, STOCK, Runs
+from support import command, copy_megatron, snapshot
 
 BRIDGE = importlib.metadata.distribution("megatron-bridge")
 ROUNDING = "bridge-rounds-offload-masters"
-FAULTS = {
-    ROUNDING: BRIDGE.version == "0.6.2",
-    LOADER: not at_least(BRIDGE.version, "0.8.0"),
-    RNG: True,  # In 0.8.0 it only reads, or warns of, older checkpoints and other formats.
-    "train-state-read-unchecked": True,
-    "tracker-written-in-place": True,
-    "tracker-misread": True,
-    "failed-load-exits-zero": True,
-    "wrong-load-path-starts-fresh": True,
-    "save-overwrites-in-place": True,
-}
+FAULTS = {fix: bridge_has_fault(fix, BRIDGE.version) for fix in IN_BRIDGE}
 
 
-def new_runs(adam, folder):
-    return Runs("bridge_pretrain.py", "megatron.bridge.training.train", adam, folder)
+def new_runs(adam, folder, path=()):
+    return Runs("bridge_pretrain.py", "megatron.bridge.training.train", adam, folder, path)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +29,8 @@ def native(tmp_path_factory):
     runs.resume("loader", "plain", LOADER)
     runs.add_random_streams("uneven")
     bad_checkpoints.add_runs(runs, "plain", has_train_state=True)
-    return runs.run()
+    with runs:
+        yield runs
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +44,11 @@ def offloaded(tmp_path_factory):
     if FAULTS[ROUNDING]:
         runs.resume("weights-only", "0.5", FIXED, "--finetune")
         runs.resume("weights-only-stock", "0.5", STOCK, "--finetune")
-    return runs.run()
+    with runs:
+        yield runs
 
 
+@pytest.mark.full("Megatron-LM stands in")
 class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
     @pytest.fixture
     def bad(self, native):
@@ -81,11 +75,13 @@ def test_the_data_loader_fix_is_needed(native):
         native.check_caught("loader", LOADER)
 
 
+@pytest.mark.full("Megatron-LM stands in")
 def test_each_rank_gets_its_own_random_streams(native):
     native.check_random_streams("uneven", not at_least(BRIDGE.version, "0.8.0"))
 
 
 @pytest.mark.parametrize("fraction", ["1.0", "0.5"])
+@pytest.mark.sample(fraction=["0.5"])
 def test_offload_is_exact_with_the_import(fraction, offloaded):
     offloaded.check_verified(f"{fraction}-fixed")
 
@@ -106,6 +102,7 @@ def test_the_rounding_fix_is_needed(offloaded):
 
 
 @pytest.mark.skipif(not FAULTS[ROUNDING], reason="the fix leaves this release alone")
+@pytest.mark.full("it needs two runs of its own")
 def test_a_load_of_weights_alone_still_refreshes_the_masters(offloaded):
     ours, stock = offloaded.ranks("weights-only"), offloaded.ranks("weights-only-stock")
     assert ours[0]["steps"] == stock[0]["steps"] != offloaded.ranks("0.5")[0]["steps"]
@@ -120,6 +117,7 @@ def test_doctor_tells_what_a_job_will_see(native):
         assert in_job[fix] == states[fix]
 
 
+@pytest.mark.full("it imports the loop again")
 def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
     tree = copy_megatron(Path(BRIDGE.locate_file("")), tmp_path / "tree", bytecode=False)
     stock = snapshot(tree)
@@ -129,7 +127,8 @@ def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
     patched = copy_megatron(tree, tmp_path / "patched")
     assert command("patch", tree, "--reverse").returncode == 0 and snapshot(tree) == stock
 
-    runs = new_runs("fused", tmp_path)
+    runs = new_runs("fused", tmp_path, [patched])
     runs.save("straight", STOCK, ranks=2, uneven=True)
     runs.resume("resumed", "straight", STOCK)
-    assert runs.run(path=[patched]).verdict("resumed") == EXACT
+    with runs:
+        assert runs.verdict("resumed") == EXACT

@@ -2,15 +2,16 @@
 
 import bad_checkpoints
 import pytest
+from expectations import at_least
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs
-from support import at_least, command, copy_megatron
+from support import command, copy_megatron
 
 CKPT_STEP = "legacy-ckpt-step-ignored"
 OVERRIDE = "--override-opt-param-scheduler"
 
 
-def new_runs(folder, adam="native"):
-    return Runs("megatron_lm_pretrain.py", "megatron.training.training", adam, folder)
+def new_runs(folder, adam="native", path=()):
+    return Runs("megatron_lm_pretrain.py", "megatron.training.training", adam, folder, path)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,8 @@ def runs(tmp_path_factory, has_train_state):
     flipped = bad_checkpoints.AT_STEP_3 | {"iter_*/*/model_optim_rng.pt": "flip"}
     runs.resume_latest("legacy-flip", "torch", "torch", FIXED, flipped)
     runs.resume_latest("legacy-flip-off", "torch", "torch", "legacy-files-read-unchecked", flipped)
-    return runs.run()
+    with runs:
+        yield runs
 
 
 class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
@@ -49,7 +51,7 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
 
 def test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error(runs):
     runs.check_caught("legacy-flip-off", "legacy-files-read-unchecked")
-    assert runs.results["legacy-flip"].endswith("The checkpoint could not be loaded.")
+    assert runs.result("legacy-flip").endswith("The checkpoint could not be loaded.")
     (log,) = runs.folder.glob("legacy-flip-????????/0.log")
     assert "model_optim_rng.pt is damaged" in log.read_text()
 
@@ -71,6 +73,7 @@ def test_the_data_loader_fix_is_needed(runs, release):
 
 
 @pytest.mark.parametrize("format", ["torch_dist", "torch"])
+@pytest.mark.sample(format=["torch"])
 def test_each_rank_gets_its_own_random_streams(format, runs, release):
     runs.check_random_streams(format, format == "torch" or not at_least(release, "0.20.1"))
 
@@ -89,16 +92,19 @@ def test_an_override_keeps_a_decoupled_rate(runs, release):
         runs.check_caught("override-off", "override-erases-group-rates")
 
 
+@pytest.mark.full("Bridge stands in")
 def test_offload_is_exact_with_the_import(tmp_path, release):
     runs = new_runs(tmp_path, "fused")
     offload = "--optimizer-cpu-offload", "--optimizer-offload-fraction", "0.5"
     runs.save("straight", FIXED, "--use-precision-aware-optimizer", *offload)
     runs.resume("fixed", "straight", FIXED)
     runs.resume("stock", "straight", STOCK)
-    runs.run().check_verified("fixed")
-    assert (runs.verdict("stock") == EXACT) == at_least(release, "0.21.0")
+    with runs:
+        runs.check_verified("fixed")
+        assert (runs.verdict("stock") == EXACT) == at_least(release, "0.21.0")
 
 
+@pytest.mark.full("it needs a run on two ranks of its own")
 def test_another_number_of_ranks_loads_with_a_warning(runs, release):
     if at_least(release, "0.20.1"):  # These leave the random state out themselves.
         assert runs.warnings("fewer-ranks") == []
@@ -107,10 +113,12 @@ def test_another_number_of_ranks_loads_with_a_warning(runs, release):
         assert "of 2 ranks, and the job has 1" in warning
 
 
+@pytest.mark.full("it imports the loop again")
 def test_a_patched_tree_is_exact_with_the_plugin_off(megatron_root, tmp_path):
     tree = copy_megatron(megatron_root, tmp_path / "tree")
     assert command("patch", tree).returncode == 0
-    runs = new_runs(tmp_path)
+    runs = new_runs(tmp_path, path=[tree])
     runs.save("straight", STOCK, ranks=2, uneven=True)
     runs.resume("resumed", "straight", STOCK)
-    assert runs.run(path=[tree]).verdict("resumed") == EXACT
+    with runs:
+        assert runs.verdict("resumed") == EXACT

@@ -13,10 +13,10 @@ def test_exact_with_the_import(tmp_path):
     runs.save("straight", FIXED, "--model", folder, "--text", str(REPOSITORY / "LICENSE"))
     runs.resume("fixed", "straight", FIXED)
     runs.resume("stock", "straight", STOCK)
-    runs.run()
-    losses = runs.ranks("straight")[0]["losses"]
-    print("losses:", losses)
-    assert losses[0] < 5, "random weights would give ln(49152), which is 10.8"
-    assert runs.verdict("fixed") == EXACT
-    assert runs.warnings("fixed") == []
-    assert "AssertionError in state_dict" in runs.verdict("stock")
+    with runs:
+        losses = runs.ranks("straight")[0]["losses"]
+        print("losses:", losses)
+        assert losses[0] < 5, "random weights would give ln(49152), which is 10.8"
+        assert runs.verdict("fixed") == EXACT
+        assert runs.warnings("fixed") == []
+        assert "AssertionError in state_dict" in runs.verdict("stock")

@@ -209,6 +209,7 @@ def small(tmp_path_factory):
 
 @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)))
 @given(data=st.data())
+@pytest.mark.full("the other tests here garble chosen places")
 def test_garbled_files_never_give_a_traceback_or_a_false_pass(tmp_path_factory, small, data):
     copy = shutil.copytree(small, tmp_path_factory.mktemp("fuzz") / "c")
     name = data.draw(st.sampled_from([".metadata", "__0_0.distcp", "common.pt", "its pickle"]))

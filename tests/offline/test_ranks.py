@@ -40,6 +40,8 @@ def on_two_ranks(folder, *words):
 
 
 @pytest.mark.parametrize("command", ["check", "diff"])
+@pytest.mark.job
+@pytest.mark.sample(command=["check"])
 def test_they_split_the_work_and_give_the_one_report(tmp_path, command):
     state = tensors()
     state["w"][0, 0], state[MASTER][-1, -1] = torch.nan, torch.nan  # One in each file.
@@ -51,6 +53,8 @@ def test_they_split_the_work_and_give_the_one_report(tmp_path, command):
 
 
 @pytest.mark.parametrize("harm", ["does not exist", "is missing"])
+@pytest.mark.job
+@pytest.mark.sample(harm=["is missing"])
 def test_what_only_the_second_rank_cannot_see_is_reported_once(tmp_path, harm):
     save(tmp_path / "c0")
     if harm == "is missing":

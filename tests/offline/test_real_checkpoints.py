@@ -7,14 +7,14 @@ import shutil
 import pytest
 import torch
 from commands import differences, findings, refusal, report
+from expectations import SAMPLED_SCENARIOS, at_least
 from states import common
-from support import at_least, probe
+from support import Jobs
 
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from tools.synthetic import write
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.network]
 
 EXPECTED_NOTES = (
     "holds no optimizer state",
@@ -35,7 +35,8 @@ def saved(kept):
 @pytest.fixture(scope="module")
 def jobs(kept, tmp_path_factory, transformer_engine):
     folder = tmp_path_factory.mktemp("jobs")
-    return folder, probe("offline_jobs.py", folder, kept, path=[transformer_engine], **ENVIRONMENT)
+    with Jobs("offline_jobs.py", folder, kept, path=[transformer_engine]) as jobs:
+        yield jobs
 
 
 def finished(kept, saver):
@@ -44,6 +45,7 @@ def finished(kept, saver):
     return found
 
 
+@pytest.mark.reads(*SCENARIOS)
 def test_no_finding_in_what_we_saved(kept):
     for folder in finished(kept, "fixed"):
         found = report("check", folder)
@@ -54,7 +56,8 @@ def test_no_finding_in_what_we_saved(kept):
             assert any(text in note for text in (*EXPECTED_NOTES, *copies)), folder
 
 
-def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
+@pytest.mark.reads(*SCENARIOS)
+def test_the_faults_in_what_stock_saved_and_no_others(kept, release, is_sample):
     expected = {"overlap-dp2": ["stale-weights"]}
     if at_least(release, "0.15.3") and not at_least(release, "0.20.1"):
         expected["buckets-fully"] = ["shifted-optimizer-state"]
@@ -71,6 +74,8 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
         for folder in finished(kept, "stock")
         if (kinds := findings(folder))
     }
+    if is_sample:
+        expected = {name: kinds for name, kinds in expected.items() if name in SAMPLED_SCENARIOS}
     assert found == expected
 
 
@@ -84,6 +89,7 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release):
         ("sgd", "SGD", None, [], "any", 1),
     ],
 )
+@pytest.mark.sample(scenario=SAMPLED_SCENARIOS)
 def test_inspect(saved, release, scenario, kind, format, steps, resumes_on, ranks):
     if format and not at_least(release, "0.15.3"):
         format, resumes_on = "fully_sharded_model_space", "any"
@@ -96,6 +102,7 @@ def test_inspect(saved, release, scenario, kind, format, steps, resumes_on, rank
     assert sum(found["bytes"].values()) == sum(file.stat().st_size for file in files)
 
 
+@pytest.mark.reads("offload-fully")
 def test_inspect_names_the_classes(saved):
     assert (
         "torch.optim.adamw.AdamW" in report("inspect", saved("offload-fully", "stock"))["classes"]
@@ -103,6 +110,7 @@ def test_inspect_names_the_classes(saved):
     assert "torch.optim.adamw.AdamW" not in report("inspect", saved("offload-fully"))["classes"]
 
 
+@pytest.mark.reads("control")
 def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved, release):
     found = report("diff", saved("control", "stock"), saved("control"))
     assert (found["status"], found["differences"]) == (0, [])
@@ -110,9 +118,8 @@ def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved, release):
 
 
 def test_the_reader_sees_what_megatron_loads(jobs, release, tmp_path):
-    folder, _ = jobs
-    loaded = torch.load(folder / "tp2.pt")
-    found = report("diff", folder / "tp2", write(tmp_path / "whole", loaded, common()))
+    loaded = torch.load(jobs["tp2.pt"])
+    found = report("diff", jobs["tp2"], write(tmp_path / "whole", loaded, common()))
     if not at_least(release, "0.15.3"):  # Megatron stores its flattened moments in another shape.
         loaded = {key: value for key, value in loaded.items() if not key.startswith("optimizer.")}
         assert found["not_compared"]
@@ -121,13 +128,11 @@ def test_the_reader_sees_what_megatron_loads(jobs, release, tmp_path):
 
 
 def test_equal_across_tensor_and_pipeline_layouts(jobs):
-    folder, _ = jobs
-    assert differences(folder / "tp2", folder / "pp2", "--ignore", "random") == {}
+    assert differences(jobs["tp2"], jobs["pp2"], "--ignore", "random") == {}
 
 
 def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
-    folder, _ = jobs
-    found = report("diff", folder / "gated", folder / "gated-dp1")
+    found = report("diff", jobs["gated"], jobs["gated-dp1"])
     assert (found["status"], found["differences"]) == (2, [])
     assert found["not_compared"] == [
         "random is kept for 3 ranks in A and for 1 in B. To leave it out, add --ignore random"
@@ -139,6 +144,8 @@ def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
     [("offload-half-tp2", "laid out differently"), ("offload-fully", "and fully_reshardable in B")],
 )
 @pytest.mark.usefixtures("reshardable_formats")
+@pytest.mark.reads("offload")
+@pytest.mark.sample(other=SAMPLED_SCENARIOS)
 def test_layouts_that_cannot_be_compared(saved, other, words):
     found = report("diff", saved("offload"), saved(other), "--ignore", "random")
     (reason,) = found["not_compared"]
@@ -146,10 +153,10 @@ def test_layouts_that_cannot_be_compared(saved, other, words):
     assert not [each for each in found["differences"] if "optimizer." in each["key"]]
 
 
+@pytest.mark.reads("overlap-dp2", "offload-fully")
 def test_stock_resumes_the_repaired_copies(jobs, release):
-    _, verdicts = jobs
-    assert verdicts["overlap-dp2"] == ["drift", "exact"]
-    before, after = verdicts["offload-fully"]
+    assert jobs["overlap-dp2"]["resumes"] == ["drift", "exact"]
+    before, after = jobs["offload-fully"]["resumes"]
     assert after == "exact"  # As from a checkpoint that never named a class.
     is_restricted = at_least(release, "0.14.0") and not at_least(release, "0.19.2")
     assert "Weights only load" in before if is_restricted else before == "exact"
@@ -157,15 +164,15 @@ def test_stock_resumes_the_repaired_copies(jobs, release):
 
 def test_rebuilt_weights_are_those_of_a_healthy_save(jobs, tmp_path):
     """With a gated MLP, whose halves are stored apart, and three ranks, which cut parameters."""
-    folder, _ = jobs
-    assert list(findings(folder / "gated-stale")) == ["stale-weights"]
-    assert differences(folder / "gated-stale", folder / "gated")
-    assert report("repair", folder / "gated-stale", tmp_path / "out")["status"] == 0
-    assert differences(tmp_path / "out", folder / "gated") == {}
+    assert list(findings(jobs["gated-stale"])) == ["stale-weights"]
+    assert differences(jobs["gated-stale"], jobs["gated"])
+    assert report("repair", jobs["gated-stale"], tmp_path / "out")["status"] == 0
+    assert differences(tmp_path / "out", jobs["gated"]) == {}
 
 
+@pytest.mark.reads("overlap-dp2")
 def test_upstreams_manifest_is_checked(jobs, release, tmp_path):
-    copy = shutil.copytree(jobs[0] / "overlap-dp2", tmp_path / "copy")
+    copy = shutil.copytree(jobs["overlap-dp2"]["copy"], tmp_path / "copy")
     assert findings(copy) == {}
     with (copy / "metadata.json").open("a") as file:
         file.write(" ")
@@ -173,6 +180,7 @@ def test_upstreams_manifest_is_checked(jobs, release, tmp_path):
 
 
 @pytest.mark.usefixtures("reshardable_formats")
+@pytest.mark.reads("buckets-fully")
 def test_shifted_state_is_not_taken_for_stale_weights(saved, release, tmp_path):
     source = saved("buckets-fully", "stock")
     found = report("repair", source, tmp_path / "out")
@@ -181,5 +189,7 @@ def test_shifted_state_is_not_taken_for_stale_weights(saved, release, tmp_path):
     assert differences(source, tmp_path / "out") == {}
 
 
+@pytest.mark.reads("native-legacy")
+@pytest.mark.full("it needs a scenario of its own")
 def test_the_selftests_own_legacy_files_are_no_checkpoint(saved):
     assert "is not a checkpoint" in refusal("check", saved("native-legacy"))

@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import TESTS, command, python
 
+pytestmark = pytest.mark.job
+
 LOOP = TESTS / "probes" / "plain_loop.py"
 # The words that the loop is given, and the first difference: step, cause, components.
 FAULTS = {

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support import CORE_FIXES, TESTS, command, file_of, git, make_repository, python, snapshot
+from expectations import CORE_FIXES
+from support import TESTS, command, file_of, git, make_repository, python, snapshot
 
 from megatron_ckpt_fix import patching
 from megatron_ckpt_fix.cli import main
@@ -68,6 +69,7 @@ def test_check_patch_again_and_reverse(tree, patch):
 
 
 @pytest.mark.parametrize("fix", NAMES)
+@pytest.mark.sample(fix=["native-adam-empty-template"])
 def test_each_fix_comes_and_goes_alone(fix, tree, patch):
     stock = snapshot(tree)
     if patch(tree, "--only", f" {fix.upper()},") == (0, {fix: "fixed-upstream"}):
@@ -128,6 +130,7 @@ def test_an_unsafe_subset_gets_a_warning(tree, patch, caplog):
 
 
 @pytest.mark.parametrize(("keyword", "wrapped"), [("True", True), ("False", False)])
+@pytest.mark.sample(keyword=["True"])
 def test_a_fork_that_spells_out_weights_only(keyword, wrapped, tree, patch):
     reader = tree / "megatron/core/dist_checkpointing/strategies/common.py"
     edit(
@@ -193,6 +196,7 @@ def test_reverse_refuses_when_our_lines_were_edited(change, tree, patch):
     assert snapshot(tree) == before
 
 
+@pytest.mark.full("it patches the tree several times")
 def test_a_reinstall_under_the_record_is_noticed(tree, patch):
     stock, original = snapshot(tree), (tree / OPTIMIZER).read_bytes()
     patch(tree)
@@ -204,6 +208,7 @@ def test_a_reinstall_under_the_record_is_noticed(tree, patch):
 
 
 @pytest.mark.parametrize("how", ["kill", "full-disk", "power-cut"])
+@pytest.mark.sample(how=["power-cut"])
 def test_interrupted_at_every_file_operation(how, tree, patch, tmp_path):
     stock = snapshot(tree)
     whole = shutil.copytree(tree, tmp_path / "whole")
@@ -236,6 +241,7 @@ def test_several_runs_at_once(tree, patch):
 
 
 @pytest.mark.parametrize("part", ["megatron", "megatron/core"])
+@pytest.mark.sample(part=["megatron/core"])
 def test_the_package_itself_names_the_tree(part, tree, patch):
     assert patch(tree / part)[0] == patch(tree, "--check")[0] == 0
 

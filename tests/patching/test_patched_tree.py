@@ -4,19 +4,8 @@ import json
 import subprocess
 
 import pytest
-from support import (
-    command,
-    copy_megatron,
-    expected_outcome,
-    git,
-    has_fault,
-    is_shipped,
-    make_repository,
-    probe,
-    python,
-    snapshot,
-    steps_of,
-)
+from expectations import expected_outcome, has_fault, is_shipped
+from support import command, copy_megatron, git, make_repository, probe, python, snapshot, steps_of
 
 from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
@@ -68,6 +57,7 @@ def test_reverse_restores_this_release(megatron_root, tmp_path):
     assert command("patch", root, "--reverse").returncode == 0 and snapshot(root) == stock
 
 
+@pytest.mark.job
 def test_live_and_patched_functions_have_the_same_syntax_trees(patched, megatron_root, release):
     places = {
         fix.name: [step.change.place for step in steps_of(fix, megatron_root)] for fix in FIXES
@@ -82,6 +72,7 @@ def test_live_and_patched_functions_have_the_same_syntax_trees(patched, megatron
         assert all(live["in_memory"][fix]) and not any(in_source["in_memory"][fix])
 
 
+@pytest.mark.job
 def test_it_needs_nothing_of_this_package(patched):
     files = (patched / "megatron/core/ckpt_fix").rglob("[!_]*.py")
     helpers = [".".join(file.relative_to(patched).with_suffix("").parts) for file in files]
@@ -92,10 +83,15 @@ def test_it_needs_nothing_of_this_package(patched):
     assert helpers and done.returncode == 0, done.stderr
 
 
-def test_every_scenario_is_exact_with_the_plugin_off(patched, transformer_engine, release):
+@pytest.mark.job
+@pytest.mark.network
+def test_every_scenario_is_exact_with_the_plugin_off(
+    patched, transformer_engine, release, is_sample
+):
+    names = ["native-dp2", "native-offload-half-fully", "rollback"] if is_sample else SCENARIOS
     done = command(
         "selftest",
-        "all",
+        *names,
         "--json",
         path=[patched, transformer_engine],
         MEGATRON_CKPT_FIX_DISABLE="all",
@@ -104,4 +100,4 @@ def test_every_scenario_is_exact_with_the_plugin_off(patched, transformer_engine
     outcomes = {
         row["name"]: row["stock"]["outcome"] for row in json.loads(done.stdout)["scenarios"]
     }
-    assert outcomes == {name: expected_outcome(name, release) for name in SCENARIOS}
+    assert outcomes == {name: expected_outcome(name, release) for name in names}

@@ -21,6 +21,7 @@ FIRST_SIX = [
     "105-process-group-in-content-metadata",
     "106-offload-classes-in-common-state",
 ]
+SAMPLE_STRIDE = 11  # The sample leaves out every eleventh patch, and `make full` each one.
 STATUS = "import json, megatron_ckpt_fix as m; print(json.dumps(m.status()))"
 
 
@@ -93,6 +94,8 @@ def test_a_fix_brings_only_the_helpers_that_it_imports(stock, tmp_path):
         assert licence.endswith("Apache-2.0") and f"megatron-ckpt-fix {VERSION}" in origin
 
 
+@pytest.mark.job
+@pytest.mark.network
 def test_the_first_tier_is_exact_without_the_others(
     series, megatron_root, transformer_engine, tmp_path
 ):
@@ -108,10 +111,12 @@ def test_the_first_tier_is_exact_without_the_others(
     assert [(row["fixed"]["outcome"], row["fixed"]["guard"]) for row in rows] == [("exact", [])] * 2
 
 
-def test_each_patch_file_can_be_left_out_with_those_that_need_it(series, stock, tmp_path):
+def test_each_patch_file_can_be_left_out_with_those_that_need_it(
+    series, stock, tmp_path, is_sample
+):
     needs = {patch.name: needs_of(patch) for patch in series}
     assert len(set().union(*needs.values())) < len(series) / 3, "most patches should go alone"
-    for left_out in needs:
+    for left_out in list(needs)[:: SAMPLE_STRIDE if is_sample else 1]:
         rest = [patch for patch in series if patch.name not in with_dependants(left_out, needs)]
         root = shutil.copytree(stock, tmp_path / left_out)
         text = b"".join(patch.read_bytes() for patch in rest)
@@ -121,11 +126,14 @@ def test_each_patch_file_can_be_left_out_with_those_that_need_it(series, stock, 
         assert snapshot(root / "megatron") == snapshot(wanted / "megatron"), left_out
 
 
-def test_without_each_fix_and_its_dependants_the_rest_imports(series, stock, tmp_path, caplog):
+@pytest.mark.job
+def test_without_each_fix_and_its_dependants_the_rest_imports(
+    series, stock, tmp_path, caplog, is_sample
+):
     needs = {fix.name: fix.relies_on for fix in FIXES}
     roots = [
         patched_copy(stock, tmp_path / name, set(NAMES) - with_dependants(name, needs))
-        for name in (patch.stem[4:] for patch in series)
+        for name in (patch.stem[4:] for patch in series[:: SAMPLE_STRIDE if is_sample else 1])
     ]
     broken = patched_copy(stock, tmp_path / "broken", NAMES[:6])
     (broken / "megatron/core/ckpt_fix/optimizer_names.py").unlink()
@@ -148,6 +156,7 @@ def test_tiers_can_be_disabled():
     assert mistyped.returncode == 2 and "Did you mean storage?" in mistyped.stderr
 
 
+@pytest.mark.job
 def test_doctor_groups_by_tier_and_calls_no_idle_fix_applied():
     off = "checkpoint-read-unchecked,lr-change-on-resume,shared-step-tensor"
     done = command("doctor", MEGATRON_CKPT_FIX_DISABLE=off)

@@ -101,6 +101,7 @@ def test_every_edit_of_version_1_is_still_known_and_has_its_helpers():
 
 
 @pytest.mark.parametrize("as_series", [False, True])
+@pytest.mark.sample(as_series=[True])
 def test_skip_unrecognised_leaves_out_that_fix_and_those_that_need_it(as_series, copy, tmp_path):
     root = copy("fork")
     edit(root / OPTIMIZER, 's["step"] = step\n', "s.update(step=step)\n")

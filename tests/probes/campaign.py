@@ -1,16 +1,16 @@
-"""Seeded faults in saves and in saved files, and what a load then gives. Prints every case."""
+"""Seeded faults in saves and in saved files, and what a load then gives."""
 
 import dataclasses
 import functools
-import gc
-import json
 import os
 import random
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from megatron_ckpt_fix import status
+from serving import serve
+
 from megatron_ckpt_fix.selftest import machine
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 
@@ -28,6 +28,19 @@ class Campaign:
         self.root, self.is_full = root, is_full
         self.launcher = Launcher("native", False, root, fork=True, timeout=60)
         self.random = random.Random(5)
+        self.setups = [
+            ("sync", 2, False),
+            ("async", 2, False),
+            ("sync", 1, False),
+            ("sync", 2, True),
+        ]
+        self.setups += [("async", 1, False), ("async", 2, True)] * is_full
+        # Drawn now, so that each part meets the same faults whichever other parts have run.
+        self.timed_kills = [
+            (self.random.randrange(len(self.setups)), self.random.random())
+            for _ in range(200 if is_full else 4)
+        ]
+        self.timed_kills_of_stock = [self.random.random() for _ in range(50 * is_full)]
         self.saves, self.damages = [], []
         for writer, disable in (("ours", ""), ("stock", "all")):
             for version in (toy.OLD, toy.NEW):
@@ -41,7 +54,7 @@ class Campaign:
         return dataclasses.replace(self.launcher, timeout=timeout).run(work, ranks, disable, "run")
 
     def save(self, kind, when, mode="sync", ranks=2, first=False, disable="", timeout=60):
-        folder = self.root / "saves" / str(len(self.saves)) / "iter_9"
+        folder = Path(tempfile.mkdtemp(prefix="save-", dir=self.root), "iter_9")
         if first:
             folder.mkdir(parents=True)
         else:
@@ -63,10 +76,8 @@ class Campaign:
         return max(count for _, count, _ in results), results[0][2]
 
     def break_saves(self):
-        setups = [("sync", 2, False), ("async", 2, False), ("sync", 1, False), ("sync", 2, True)]
-        setups += [("async", 1, False), ("async", 2, True)] * self.is_full
-        durations = []
-        for number, setup in enumerate(setups):
+        self.saves, durations = [], []
+        for number, setup in enumerate(self.setups):
             operations, seconds = self.save("nothing", 0, *setup)
             durations.append(seconds)
             stride = 1 if self.is_full else 3 if number == 0 else 11
@@ -75,22 +86,24 @@ class Campaign:
                 self.save("write error", when, *setup)
             for limit in (40_000, 300_000)[: 1 + self.is_full]:
                 self.save("size limit", limit, *setup)
-        for _ in range(200 if self.is_full else 4):
-            number = self.random.randrange(len(setups))
-            self.save("timed kill", self.random.uniform(0, durations[number]), *setups[number])
+        for number, fraction in self.timed_kills:
+            self.save("timed kill", fraction * durations[number], *self.setups[number])
         for mode in ("sync", "async", "persistent"):
             for rank in (1, 0)[: 1 + self.is_full]:
                 self.save("dead writer", rank, mode)
         self.save("nothing", 0, "persistent")
+        return self.judge_saves()
 
     def break_stock_saves(self):
+        self.saves = []
         operations, seconds = self.save("nothing", 0, disable="all")
         for when in range(1, operations + 1, 1 if self.is_full else 2):
             self.save("kill", when, disable="all")
-        for _ in range(50 * self.is_full):
-            self.save("timed kill", self.random.uniform(0, seconds), disable="all")
+        for fraction in self.timed_kills_of_stock:
+            self.save("timed kill", fraction * seconds, disable="all")
         self.save("size limit", 40_000, ranks=1, disable=STAGING)
         self.save("dead writer", 1, "persistent", disable=WRITERS, timeout=3)
+        return self.judge_saves()
 
     def judge_saves(self):
         for disable in {case["disable"] for case in self.saves}:
@@ -98,6 +111,7 @@ class Campaign:
             (found,) = self.run(functools.partial(aftermath, cases), disable=disable, timeout=1800)
             for case, more in zip(cases, found, strict=True):
                 case.update(more)
+        return self.saves
 
     def damage(self):
         kinds = ["missing", "truncated", "zeroed", "all zeroed", "foreign", *["flipped"] * 3]
@@ -123,6 +137,15 @@ class Campaign:
             (found,) = self.run(lambda: list(map(toy.outcome, folders)), 1, disable, 1800)
             for case, outcome in zip(self.damages, found, strict=True):
                 case[f"loaded by {loader}"] = outcome
+        return self.damages
+
+    def load_intact(self):
+        return {
+            writer: self.run(
+                functools.partial(toy.outcome, self.root / writer / "iter_2"), 2, "all"
+            )[0]
+            for writer in ("ours", "stock")
+        }
 
 
 def spoil(kind, file, other, rng):
@@ -164,17 +187,11 @@ def aftermath(cases):
 
 
 if __name__ == "__main__":
-    status()
-    gc.freeze()
     campaign = Campaign(Path(sys.argv[1]), is_full=sys.argv[2] == "full")
-    campaign.break_saves()
-    campaign.break_stock_saves()
-    campaign.judge_saves()
-    campaign.damage()
-    intact = {
-        writer: campaign.run(
-            functools.partial(toy.outcome, campaign.root / writer / "iter_2"), 2, "all"
-        )[0]
-        for writer in ("ours", "stock")
+    parts = {
+        "saves": campaign.break_saves,
+        "saves without fixes": campaign.break_stock_saves,
+        "damages": campaign.damage,
+        "intact": campaign.load_intact,
     }
-    print(json.dumps({"saves": campaign.saves, "damages": campaign.damages, "intact": intact}))
+    serve(lambda part: parts[part]())

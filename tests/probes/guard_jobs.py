@@ -1,10 +1,8 @@
-"""Saves and resumes real jobs, tampers with them, and prints what the guard said of each."""
+"""Saves and resumes real jobs, tampers with them, and tells what the guard said of each."""
 
 import cProfile
 import dataclasses
 import functools
-import gc
-import json
 import logging
 import os
 import pstats
@@ -17,8 +15,9 @@ from unittest import mock
 import numpy
 import torch
 import torch.distributed as dist
+from serving import serve
 
-from megatron_ckpt_fix import CheckpointFixError, status
+from megatron_ckpt_fix import CheckpointFixError
 from megatron_ckpt_fix.parity.hooks import Tracing
 from megatron_ckpt_fix.runtime.optimizer_view import slots_of
 from megatron_ckpt_fix.selftest import machine
@@ -325,32 +324,53 @@ def traced(name, source, steps, forget=False):
             saving.save(job, ROOT / f"{name}-saved")
 
 
+def run(work, *arguments, ranks=1, disable=""):
+    return launcher.run(functools.partial(work, *arguments), ranks, disable, work.__name__)
+
+
+def saved(*names):
+    """Makes those of the checkpoints that no earlier job has made."""
+    for name in (name for name in names if not (ROOT / name).exists()):
+        scenario, steps = SAVES[name]
+        disable = "all" if name == "stock" else ""
+        run(save, scenario, name, steps, ranks=scenario.ranks, disable=disable)
+
+
+def answer(job):
+    if job in LAYOUTS:
+        source, scenario = LAYOUTS[job]
+        saved(source)
+        return run(on_layout, source, scenario, ranks=scenario.ranks)[0]
+    if job in ("resumed", "forgetful"):
+        if not (ROOT / "straight").exists():
+            run(traced, "straight", None, range(1, 6))
+        run(traced, job, "straight-saved", range(3, 6), job == "forgetful")
+        return [str(ROOT / "straight"), str(ROOT / job)]
+    work, ranks, checkpoints = JOBS[job]
+    saved(*checkpoints)
+    results = run(work, ranks=ranks, disable=UNCHECKED if job == "spoiled" else "")
+    return results if job == "alterations" else results[0]
+
+
+SAVES = {
+    "main": (MAIN, 2),
+    "gated": (GATED, 2),
+    "plain": (PLAIN, 2),
+    "later": (PLAIN, 3),
+    "stock": (PLAIN, 3),
+}
+UNCHECKED = "checkpoint-read-unchecked,foreign-shard-unnoticed,leftover-common-pt-wins"
+# Each job's function, its number of ranks, and the checkpoints that it reads.
+JOBS = {
+    "alterations": (alterations, 2, ["main"]),
+    "intents": (intents, 1, ["plain", "stock"]),
+    "frames": (frames, 1, []),
+    "spoiled": (spoiled_files, 1, ["plain", "later"]),
+    "uncalled": (without_a_call, 2, ["main"]),
+    "alone": (without_validation, 2, ["main"]),
+}
+
 if __name__ == "__main__":
     machine.prepare("fused", False)
-    status()
-    gc.freeze()
     launcher = Launcher("fused", False, ROOT, fork=True)
-
-    def run(work, *arguments, ranks=1, disable=""):
-        return launcher.run(functools.partial(work, *arguments), ranks, disable, work.__name__)
-
-    run(save, MAIN, "main", ranks=2)
-    run(save, GATED, "gated", ranks=2)
-    run(save, PLAIN, "plain")
-    run(save, PLAIN, "later", 3)
-    run(save, PLAIN, "stock", 3, disable="all")
-    run(traced, "straight", None, range(1, 6))
-    run(traced, "resumed", "straight-saved", range(3, 6))
-    run(traced, "forgetful", "straight-saved", range(3, 6), True)
-    unchecked = "checkpoint-read-unchecked,foreign-shard-unnoticed,leftover-common-pt-wins"
-    results = {
-        "alterations": run(alterations, ranks=2),
-        "intents": run(intents)[0],
-        "frames": run(frames)[0],
-        "spoiled": run(spoiled_files, disable=unchecked)[0],
-        "uncalled": run(without_a_call, ranks=2)[0],
-        "alone": run(without_validation, ranks=2)[0],
-    }
-    for name, (source, scenario) in LAYOUTS.items():
-        results[name] = run(on_layout, source, scenario, ranks=scenario.ranks)[0]
-    print(json.dumps(results))
+    serve(answer)

@@ -1,10 +1,8 @@
-"""Runs an example's training loop several times, in new processes, and prints each one's trace."""
+"""Runs an example's training loop several times, in new processes, and gives each one's trace."""
 
 import functools
-import gc
 import importlib
 import inspect
-import json
 import logging
 import random
 import runpy
@@ -17,6 +15,7 @@ import on_cpu
 import torch
 import torch.distributed as dist
 from digests import digest, fingerprint
+from serving import serve
 
 from megatron_ckpt_fix import status
 from megatron_ckpt_fix.parity.hooks import Tracing
@@ -65,22 +64,22 @@ def train(module, words, uneven, die_on, trace):
     return seen | {"steps": steps, "losses": losses, "status": status()}
 
 
+def answer(job):
+    label, run = job
+    if "spoil" in run:
+        loop_mishaps.spoil(*run["spoil"])
+    words = [script, *run["options"]]
+    trace = Path(folder, f"trace-{label}")
+    work = functools.partial(train, module, words, run["uneven"], run["die_on"], trace)
+    try:
+        return launcher.run(work, run["ranks"], run["disable"], label)
+    except RankFailed as error:
+        return str(error)
+
+
 if __name__ == "__main__":
-    adam, script, module, folder, runs = sys.argv[1:]
+    adam, script, module, folder = sys.argv[1:]
     on_cpu.prepare(adam)
     runpy.run_path(script)  # Only its imports, once for all the runs.
-    status()
-    gc.freeze()
     launcher = Launcher(adam, False, Path(folder), fork=True, timeout=300)
-    results = {}
-    for label, run in json.loads(runs).items():
-        if "spoil" in run:
-            loop_mishaps.spoil(*run["spoil"])
-        words = [script, *run["options"]]
-        trace = Path(folder, f"trace-{label}")
-        work = functools.partial(train, module, words, run["uneven"], run["die_on"], trace)
-        try:
-            results[label] = launcher.run(work, run["ranks"], run["disable"], label)
-        except RankFailed as error:
-            results[label] = str(error)
-    print(json.dumps(results))
+    serve(answer)

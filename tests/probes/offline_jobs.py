@@ -1,13 +1,13 @@
-"""Saves, repairs and resumes real jobs for tests/offline, and prints each resume's verdict."""
+"""Saves, repairs and resumes real jobs for tests/offline, each when a test asks for it."""
 
 import dataclasses
 import functools
-import json
 import sys
 import tempfile
 from pathlib import Path
 
-from megatron_ckpt_fix import status
+from serving import serve
+
 from megatron_ckpt_fix.offline.repair import repair
 from megatron_ckpt_fix.offline.workers import Team
 from megatron_ckpt_fix.parity.comparison import compare
@@ -61,7 +61,6 @@ def outcome(healthy, candidate):
 
 def main(folder, kept):
     machine.prepare("fused", False)
-    status()
     launcher = Launcher("fused", False, folder, fork=True)
 
     def run(disable, function, *arguments):
@@ -83,26 +82,38 @@ def main(folder, kept):
         except RankFailed as error:
             return str(error)
 
-    verdicts = {}
-    for name in ("overlap-dp2", "offload-fully"):
+    def repaired_and_resumed(name):
         scenario, source = SCENARIOS[name], saved(name, "stock")
         run(STOCK, save_with_manifest, source)
         repair(str(source), str(folder / name), Team())
         run(STOCK, verify_manifest, folder / name)
         traces = [resumed_by_stock(scenario, each) for each in (source, folder / name)]
         healthy = resumed_by_stock(scenario, saved(name, "fixed"))
-        verdicts[name] = [t if isinstance(t, str) else outcome(healthy, t) for t in traces]
+        return [t if isinstance(t, str) else outcome(healthy, t) for t in traces]
 
-    train(FIXED, GATED, range(6), None, folder / "gated")
-    train(STALE, GATED, range(6), None, folder / "gated-stale")
     one_rank = dataclasses.replace(GATED, dp=1, overlap=False)
-    run(FIXED, load_and_save, one_rank, folder / "gated", folder / "gated-dp1")
     two_ranks = Scenario("tp2", "fused", FULLY, tp=2, shape=GATED.shape)
-    train(FIXED, two_ranks, range(2), None, folder / "tp2")
     staged = dataclasses.replace(two_ranks, tp=1, pp=2)
-    run(FIXED, load_and_save, staged, folder / "tp2", folder / "pp2")
-    run(STOCK, store_plain_tensors, folder / "tp2", folder / "tp2.pt")
-    print(json.dumps(verdicts))
+    recipes = {
+        "gated": lambda to: train(FIXED, GATED, range(6), None, to),
+        "gated-stale": lambda to: train(STALE, GATED, range(6), None, to),
+        "gated-dp1": lambda to: run(FIXED, load_and_save, one_rank, made("gated"), to),
+        "tp2": lambda to: train(FIXED, two_ranks, range(2), None, to),
+        "pp2": lambda to: run(FIXED, load_and_save, staged, made("tp2"), to),
+        "tp2.pt": lambda to: run(STOCK, store_plain_tensors, made("tp2"), to),
+    }
+
+    @functools.cache
+    def made(name):
+        recipes[name](folder / name)
+        return folder / name
+
+    def answer(name):
+        if name in recipes:
+            return str(made(name))
+        return {"resumes": repaired_and_resumed(name), "copy": str(folder / name)}
+
+    serve(answer)
 
 
 if __name__ == "__main__":

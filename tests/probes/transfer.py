@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import json
 import sys
 from pathlib import Path
 
 import torch
+from serving import serve
 
-from megatron_ckpt_fix import status
 from megatron_ckpt_fix.selftest import machine
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 from megatron_ckpt_fix.selftest.scenarios import FULLY, Scenario
@@ -63,27 +62,25 @@ def differences(first, second):
     )
 
 
+def run(job):
+    label, action, name, options, disable = job
+    scenario, folder = Scenario(name, "fused", **options), root / name
+    folder.mkdir(exist_ok=True)
+    try:
+        if action == "save":
+            launcher.run(functools.partial(save, scenario, folder), scenario.ranks, disable, name)
+            return "saved"
+        launcher.run(
+            functools.partial(load, scenario, folder, label), scenario.ranks, disable, name
+        )
+        compare = functools.partial(differences, folder / "expected", folder / label)
+        return launcher.run(compare, 1, "", name)[0]
+    except RankFailed as error:
+        return str(error)
+
+
 if __name__ == "__main__":
-    root, jobs = Path(sys.argv[1]), json.loads(sys.argv[2])
+    root = Path(sys.argv[1])
     machine.prepare("fused", False)
-    status()
     launcher = Launcher("fused", False, root, fork=True)
-    results = {}
-    for label, (action, name, options, disable) in jobs.items():
-        scenario, folder = Scenario(name, "fused", **options), root / name
-        folder.mkdir(exist_ok=True)
-        try:
-            if action == "save":
-                launcher.run(
-                    functools.partial(save, scenario, folder), scenario.ranks, disable, name
-                )
-                results[label] = "saved"
-                continue
-            launcher.run(
-                functools.partial(load, scenario, folder, label), scenario.ranks, disable, name
-            )
-            compare = functools.partial(differences, folder / "expected", folder / label)
-            (results[label],) = launcher.run(compare, 1, "", name)
-        except RankFailed as error:
-            results[label] = str(error)
-    print(json.dumps(results))
+    serve(run)

@@ -13,6 +13,8 @@ from plain_jobs import LAYOUTS, new_job, on_ranks, save, snapshot
 
 from megatron_ckpt_fix import CheckpointFixError, pytorch
 
+pytestmark = pytest.mark.job
+
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_file_may_be_a_link_to_a_bare_name(layout, tmp_path):

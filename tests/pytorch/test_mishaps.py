@@ -16,6 +16,8 @@ from megatron_ckpt_fix import CheckpointFixError, pytorch
 from megatron_ckpt_fix.offline.check.run import check
 from megatron_ckpt_fix.offline.workers import Team
 
+pytestmark = pytest.mark.job
+
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 
 
@@ -117,6 +119,7 @@ DAMAGE = {
 
 
 @both_layouts
+@pytest.mark.sample(layout=["sharded"])
 def test_every_damaged_file_is_named_by_the_load_and_by_check(layout, saved, tmp_path):
     source, other, copies = saved / f"{layout}2", saved / f"{layout}3", {}
     for file, kind in itertools.product(source.iterdir(), DAMAGE):

@@ -21,6 +21,8 @@ from torch import nn
 from megatron_ckpt_fix import CheckpointFixError, allow_globals, pytorch
 from megatron_ckpt_fix.selftest.plain_job import Model
 
+pytestmark = pytest.mark.job
+
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 
 

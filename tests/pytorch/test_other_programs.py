@@ -14,6 +14,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from megatron_ckpt_fix import CheckpointFixError, pytorch
 from megatron_ckpt_fix.selftest.plain_job import Model
 
+pytestmark = pytest.mark.job
+
 COUNTERS = {"global_step": 2, "current_epoch": 0, "seed": 1, "world_size": 2}
 
 

@@ -23,15 +23,21 @@ from megatron_ckpt_fix import pytorch
 from megatron_ckpt_fix.selftest.plain_job import Model
 from megatron_ckpt_fix.selftest.scenarios import PYTORCH
 
+pytestmark = pytest.mark.job
+
 ALL = "model", "optimizer", "scheduler", "scaler", "data", "rng"
 
 
-def test_the_selftest_and_parity(tmp_path):
-    done = command("selftest", "pytorch", "--json", "--keep", tmp_path)
+def test_the_selftest_and_parity(tmp_path, is_sample):
+    sample = ["torch-fsdp2", "torch-fsdp2-step-zero", "torch-fsdp2-unused"]
+    done = command(
+        "selftest", *(sample if is_sample else ["pytorch"]), "--json", "--keep", tmp_path
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {row["name"]: row for row in json.loads(done.stdout)["scenarios"]}
     assert {name: row["fixed"]["outcome"] for name, row in rows.items()} == {
-        name: "exact" if HAS_MUON or "muon" not in name else "untested" for name in PYTORCH
+        name: "exact" if HAS_MUON or "muon" not in name else "untested"
+        for name in (sample if is_sample else PYTORCH)
     }
     assert "resume verified" in rows["torch-fsdp2"]["fixed"]["guard"][0]
     # torch's helpers step a fresh optimizer, and make up state for an unused parameter.
@@ -47,6 +53,7 @@ def test_the_selftest_and_parity(tmp_path):
     ("first", "others"),
     [("fsdp2", [("fsdp2", 3), ("fsdp2", 1), ("ddp", 2)]), ("ddp", [("fsdp2", 3), ("", 1)])],
 )
+@pytest.mark.sample(first=["fsdp2"])
 def test_other_ranks_and_wrappers(first, others, layout, tmp_path):
     options = {"special": "unused", "muon": "whole" * HAS_MUON}
 

@@ -20,6 +20,8 @@ from megatron_ckpt_fix import CheckpointFixError, pytorch
 from megatron_ckpt_fix.runtime.disk import durable, journal
 from megatron_ckpt_fix.runtime.guard.random_streams import streams_in
 
+pytestmark = pytest.mark.job
+
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 HELPERS = [f"{verb}_{of}_state_dict" for verb in ("get", "set") for of in ("model", "optimizer")]
 

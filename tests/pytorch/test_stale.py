@@ -1,11 +1,14 @@
 """A state dict that was taken once, before training. `make old-torch` runs this on torch 2.8.0."""
 
+import pytest
 import torch
 from plain_jobs import on_ranks, whole
 from torch.distributed.fsdp import fully_shard
 
 from megatron_ckpt_fix import status
 from megatron_ckpt_fix.pytorch import stale_keys
+
+pytestmark = pytest.mark.job
 
 FIX = "fsdp2-stale-state-dict"
 HAS_FAULT = torch.__version__.startswith("2.8.")

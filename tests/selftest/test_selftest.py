@@ -3,11 +3,17 @@
 import json
 
 import pytest
-from support import expected_outcome
+from expectations import SAMPLED_SCENARIOS, expected_outcome, outcome_on_stock
 
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 
-pytestmark = [pytest.mark.release, pytest.mark.parametrize("scenario", SCENARIOS)]
+pytestmark = [
+    pytest.mark.sample(scenario=SAMPLED_SCENARIOS),
+    pytest.mark.release,
+    pytest.mark.parametrize("scenario", SCENARIOS),
+    pytest.mark.job,
+    pytest.mark.network,
+]
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +31,10 @@ def test_exact_with_the_fixes_and_no_false_alarm(scenario, rows, release):
 
 def test_stock_fails_all_but_the_control(scenario, rows, release):
     if release != "0.16.1":
-        pytest.skip("other releases lack some faults, as the generated table records")
+        pytest.skip("other releases lack some faults, as the next test records")
     expected = ("exact",) if scenario == "control" else ("crash", "drift")
     assert rows[scenario]["stock"]["outcome"] in expected
+
+
+def test_stock_does_what_the_docs_say(scenario, rows, release):
+    assert rows[scenario]["stock"]["outcome"] == outcome_on_stock(scenario, release)

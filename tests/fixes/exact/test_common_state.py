@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import at_least, in_job
+from expectations import at_least
+from support import in_job
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.network]
 
 CLASS_NAMES = [
     "torch.optim.adam.Adam",
@@ -129,15 +130,8 @@ def old_legacy_checkpoint():
 
 @pytest.fixture(scope="module")
 def seen(transformer_engine):
-    return in_job(
-        __name__,
-        groups_through_save,
-        groups_through_save_common,
-        old_common_state,
-        strange_common_state,
-        old_legacy_checkpoint,
-        path=[transformer_engine],
-    )
+    with in_job(__name__, path=[transformer_engine]) as jobs:
+        yield jobs
 
 
 WITHOUT_GROUPS = {

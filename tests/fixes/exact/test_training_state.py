@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import at_least, in_job
+from expectations import at_least
+from support import in_job
 
 from megatron_ckpt_fix.selftest.scenarios import Scenario
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.network]
 
 
 def new_job(**options):
@@ -204,23 +205,8 @@ def groups_saved_in_another_order():
 
 @pytest.fixture(scope="module")
 def seen(transformer_engine):
-    return in_job(
-        __name__,
-        version_1_of_the_rank_streams,
-        saved_padding,
-        moments_of_a_fresh_fused_adam_over_bf16_weights,
-        a_frameworks_patches_of_the_optimizer,
-        groups_saved_in_another_order,
-        layerwise_round_trip,
-        state_moved_by_a_load,
-        masters_follow_weights_loaded_after_a_template,
-        settings_of_colliding_groups,
-        a_rate_that_would_be_ignored,
-        the_removed_format_by_name,
-        dummy_step_keeps_loaded_weights,
-        where_device_state_is_sent,
-        path=[transformer_engine],
-    )
+    with in_job(__name__, path=[transformer_engine]) as jobs:
+        yield jobs
 
 
 def test_allocating_offloaded_state_keeps_loaded_weights(seen, release):
@@ -277,7 +263,8 @@ def test_the_removed_format_is_refused_with_a_remedy(seen, release):
 def test_a_share_between_parameters_is_refused_with_a_remedy(release):
     if release not in ("0.16.1", "0.21.0"):
         pytest.skip("four ranks are slow, and the releases between are alike")
-    ((stock, fixed),) = in_job(__name__, save_with_a_share_between_parameters, ranks=4).values()
+    with in_job(__name__, ranks=4) as jobs:
+        stock, fixed = jobs["save_with_a_share_between_parameters"]
     assert "empty bucket" in stock and "Use a larger bucket_size" in fixed
 
 

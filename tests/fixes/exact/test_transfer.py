@@ -1,15 +1,14 @@
 """Resumes on another layout or release, where the loaded state must equal the saved one."""
 
-import json
 import os
 
 import pytest
-from support import at_least, probe
+from expectations import at_least
+from support import Jobs
 
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import FULLY, GATHERED
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 
 OFFLOAD = {"offload": 0.5, "precision_aware": True}
 PADDED = {"format": FULLY, "bucket_size": 1000}
@@ -24,33 +23,35 @@ LAYOUTS = {
 
 
 def transfer(folder, jobs, **options):
-    return probe("transfer.py", folder, json.dumps(jobs), **options, **ENVIRONMENT)
+    with Jobs("transfer.py", folder, **options) as running:
+        return {label: running[(label, *job)] for label, job in jobs.items()}
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    jobs = {}
-    for name, (saved, resumed) in LAYOUTS.items():
-        jobs |= {f"save {name}": ("save", name, saved, ""), name: ("load", name, resumed, "")}
-    jobs["save damaged"] = ("save", "damaged", PADDED | {"pp": 2}, "all")
-    jobs["damaged"] = ("load", "damaged", PADDED | {"pp": 2}, "")
-    stepless = OFFLOAD | {"offload": 0.0}
-    jobs["save stepless"] = ("save", "stepless", stepless, "all")
-    jobs["stepless"] = ("load", "stepless", stepless, "")
-    return transfer(tmp_path_factory.mktemp("layouts"), jobs)
+def resumed(tmp_path_factory):
+    """Gives the keys that differ after a save and a load with the fixes, or the load's error."""
+
+    def run(name, saving, loading, saved_without=""):
+        assert jobs[name, "save", name, saving, saved_without] == "saved"
+        return jobs[name, "load", name, loading, ""]
+
+    with Jobs("transfer.py", tmp_path_factory.mktemp("layouts")) as jobs:
+        yield run
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_another_layout(layout, seen):
-    assert (seen[f"save {layout}"], seen[layout]) == ("saved", [])
+@pytest.mark.sample(layout=["dp2-to-dp3", "tp2-to-dp2"])
+def test_another_layout(layout, resumed):
+    assert resumed(layout, *LAYOUTS[layout]) == []
 
 
 @pytest.mark.usefixtures("reshardable_formats")
-def test_state_that_stock_saved_shifted_is_refused(seen, release):
+def test_state_that_stock_saved_shifted_is_refused(resumed, release):
+    seen = resumed("damaged", PADDED | {"pp": 2}, PADDED | {"pp": 2}, "all")
     if at_least(release, "0.20.1"):
-        assert seen["damaged"] == []
+        assert seen == []
     else:
-        assert "CheckpointFixError" in seen["damaged"] and "ends in zeros" in seen["damaged"]
+        assert "CheckpointFixError" in seen and "ends in zeros" in seen
 
 
 def test_flattened_state_on_another_tensor_parallel_size(tmp_path, release):
@@ -61,11 +62,13 @@ def test_flattened_state_on_another_tensor_parallel_size(tmp_path, release):
     assert transfer(tmp_path, jobs) == {"save": "saved", "load": []}
 
 
-def test_a_checkpoint_that_stock_saved_without_its_step_is_refused(seen, release):
+def test_a_checkpoint_that_stock_saved_without_its_step_is_refused(resumed, release):
+    stepless = OFFLOAD | {"offload": 0.0}
+    seen = resumed("stepless", stepless, stepless, "all")
     if at_least(release, "0.21.0"):
-        assert seen["stepless"] == []
+        assert seen == []
     else:
-        assert "has no optimizer step" in seen["stepless"] and "--no-load-optim" in seen["stepless"]
+        assert "has no optimizer step" in seen and "--no-load-optim" in seen
 
 
 @pytest.mark.skipif("PREVIOUS_MEGATRON" not in os.environ, reason="`make matrix` provides it")

@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import at_least, in_job
+from expectations import at_least
+from support import in_job
 from test_saved_folder import new_folder, of_all_ranks
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 
 
 def host_tensors_change():
@@ -76,10 +77,10 @@ def host_tensors_change_under_resiliency():
 
 
 @pytest.fixture(scope="module")
-def seen(resiliency, tmp_path_factory):
-    functions = host_tensors_change, host_tensors_change_under_resiliency
-    with mock.patch.dict("os.environ", SCRATCH=str(tmp_path_factory.mktemp("saves"))):
-        return in_job(__name__, *functions, ranks=2, path=resiliency)
+def seen(tmp_path_factory, resiliency):
+    scratch = str(tmp_path_factory.mktemp("folders"))
+    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
+        yield jobs
 
 
 def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):

@@ -4,20 +4,27 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import at_least, probe
+from expectations import at_least
+from support import Jobs
 
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
-
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 
 
 @pytest.fixture(scope="module")
 def campaign(request, tmp_path_factory, resiliency):
     size = "full" if request.config.getoption("--all-faults") else "sample"
     folder = tmp_path_factory.mktemp("faults")
-    found = probe("campaign.py", folder, size, path=resiliency, timeout=3600, **ENVIRONMENT)
+    with Jobs("campaign.py", folder, size, path=resiliency) as jobs:
+        yield jobs
+        if size == "full":
+            print_counts(jobs)
+
+
+def print_counts(found):
+    """The figures of docs/support.md."""
+    cases = found["saves"] + found["saves without fixes"]
     counts = Counter(
-        (f"off: {c['disable'] or 'none'}", c["kind"], word(c["loaded"])) for c in found["saves"]
+        (f"off: {c['disable'] or 'none'}", c["kind"], word(c["loaded"])) for c in cases
     )
     counts.update(
         (
@@ -28,7 +35,6 @@ def campaign(request, tmp_path_factory, resiliency):
         for loader in ("ours", "stock")
     )
     print(*(f"\n{count:4} {' / '.join(key)}" for key, count in sorted(counts.items())))
-    return found
 
 
 def word(outcome):
@@ -40,7 +46,8 @@ def word(outcome):
 
 
 def saves(campaign, *kinds, disable=""):
-    cases = [case for case in campaign["saves"] if case["disable"].partition(",")[0] == disable]
+    cases = campaign["saves without fixes" if disable else "saves"]
+    cases = [case for case in cases if case["disable"].partition(",")[0] == disable]
     cases = [case for case in cases if not kinds or case["kind"] in kinds]
     assert cases
     return cases

@@ -21,7 +21,7 @@ from support import in_job
 
 from megatron_ckpt_fix import CheckpointFixError, apply, revert, status
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 WAY_OUT = "MEGATRON_CKPT_FIX_DISABLE="
 _on_open = []
 
@@ -268,20 +268,9 @@ def a_step_between_the_common_state_and_the_tensors():
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, resiliency):
-    functions = (
-        an_overlong_filler,
-        another_format,
-        what_callers_catch,
-        a_threaded_patch,
-        patches_of_single_steps,
-        common_state_in_the_old_format,
-        ours_is_overwritten,
-        stocks_is_overwritten,
-        files_are_touched,
-        a_step_between_the_common_state_and_the_tensors,
-    )
-    with mock.patch.dict(os.environ, SCRATCH=str(tmp_path_factory.mktemp("folders"))):
-        return in_job(__name__, *functions, ranks=2, path=resiliency)
+    scratch = str(tmp_path_factory.mktemp("folders"))
+    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
+        yield jobs
 
 
 @pytest.mark.usefixtures("reshardable_formats")
@@ -330,6 +319,7 @@ def test_a_common_file_that_is_no_zip_loads(seen):
 
 
 @pytest.mark.parametrize("case", ["ours_is_overwritten", "stocks_is_overwritten"])
+@pytest.mark.sample(case=["ours_is_overwritten"])
 def test_all_ranks_read_one_save_or_say_that_it_changed(case, seen):
     stock, fixed = seen[case]
     assert "wrong" in str(stock) or "old new" in stock

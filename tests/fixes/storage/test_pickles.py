@@ -12,11 +12,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import at_least, in_job
+from expectations import at_least
+from support import in_job
 
 import megatron_ckpt_fix
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 
 RAN = []
 NAME, OTHER = f"{__name__}.Marker", f"{__name__}.Other"
@@ -195,8 +196,8 @@ def own_classes():
 
 @pytest.fixture(scope="module")
 def seen():
-    functions = each_kind, plan_cache, ways_to_allow, warnings_at_save, what_real_jobs_store
-    return in_job(__name__, *functions, own_classes)
+    with in_job(__name__) as jobs:
+        yield jobs
 
 
 def is_refused(result):

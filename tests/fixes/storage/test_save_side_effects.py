@@ -6,7 +6,6 @@ import gc
 import multiprocessing.util
 import os
 import resource
-import shutil
 import stat
 import struct
 import tempfile
@@ -15,11 +14,12 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from support import at_least, in_job
+from expectations import at_least
+from support import in_job
 from test_saved_folder import new_folder, of_all_ranks, on_rank_0
 from unprivileged import OTHER, as_a_user
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 ACL = "system.posix_acl_access"
 SHARD = "__1_0.distcp"
 
@@ -262,27 +262,10 @@ def strict_mode_refuses():
 
 @pytest.fixture(scope="module")
 def seen(resiliency):
-    functions = (
-        the_parent_cannot_be_read,
-        folders_cannot_be_synced,
-        a_shard_is_read_only,
-        the_checkpoint_is_read_only,
-        the_files_are_private,
-        a_shard_has_an_owner_and_an_acl,
-        a_shard_is_another_users,
-        a_shard_is_a_link,
-        old_files_cannot_be_removed,
-        the_old_journal_is_damaged,
-        saves_fail,
-        strict_mode_refuses,
-    )
-    scratch = tempfile.mkdtemp()  # pytest's own folders shut other users out.
-    os.chmod(scratch, 0o777)
-    try:
-        with mock.patch.dict(os.environ, SCRATCH=scratch):
-            return in_job(__name__, *functions, ranks=2, path=resiliency)
-    finally:
-        shutil.rmtree(scratch)
+    with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders shut other users out.
+        os.chmod(scratch, 0o777)
+        with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
+            yield jobs
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import TESTS, at_least, in_job
+from expectations import at_least
+from support import TESTS, in_job
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job]
 
 
 def new_folder():
@@ -241,22 +242,9 @@ def the_samples():
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, resiliency):
-    functions = (
-        stock_saves_over_ours,
-        an_older_save_ends_last,
-        a_common_file_is_left_over,
-        with_a_manifest,
-        ranks_finish_a_save_together,
-        ranks_have_their_own_disks,
-        one_rank_meets_damage,
-        a_second_writer_fails,
-        tensors_are_removed,
-        a_legacy_file_is_damaged,
-        other_layouts_and_types,
-        the_samples,
-    )
-    with mock.patch.dict(os.environ, SCRATCH=str(tmp_path_factory.mktemp("folders"))):
-        return in_job(__name__, *functions, ranks=2, path=resiliency)
+    scratch = str(tmp_path_factory.mktemp("folders"))
+    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
+        yield jobs
 
 
 def test_a_sidecar_that_stock_left_behind_raises_no_alarm(seen):

@@ -7,12 +7,17 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import REPOSITORY, in_job, python
+from support import in_job, python
 from test_saved_folder import new_folder, on_rank_0
 
 from tools.releases import STORAGE_CLIENT, install_apart
 
-pytestmark = pytest.mark.release
+pytestmark = [
+    pytest.mark.release,
+    pytest.mark.job,
+    pytest.mark.network,
+    pytest.mark.full("the client is a large install"),
+]
 
 
 def feature():
@@ -80,9 +85,9 @@ def seen(tmp_path_factory, client):
         "path_mapping": {f"{scratch}/mapped/": "msc://store/"},
     }
     (file := scratch / "msc.json").write_text(json.dumps(config))
-    with mock.patch.dict(os.environ, SCRATCH=str(scratch), MSC_CONFIG=str(file)):
-        functions = a_mapped_path, a_path_that_is_not_mapped, what_is_local
-        return in_job(__name__, *functions, ranks=2, path=[client, REPOSITORY])
+    variables = {"SCRATCH": str(scratch), "MSC_CONFIG": str(file)}
+    with in_job(__name__, ranks=2, path=[client], **variables) as jobs:
+        yield jobs
 
 
 def test_a_mapped_path_is_left_to_stock(seen):

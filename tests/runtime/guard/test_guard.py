@@ -3,11 +3,10 @@
 import json
 
 import pytest
-from support import CAUGHT, command, probe
+from expectations import CAUGHT
+from support import Jobs, command
 
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
-
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.network]
 
 # One bit or one step on the last of two ranks, and how the complaint starts.
 ALTERED = {
@@ -55,13 +54,9 @@ WARNINGS = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("guard")
-
-
-@pytest.fixture(scope="module")
-def said(folder, transformer_engine):
-    return probe("guard_jobs.py", folder, path=[transformer_engine], **ENVIRONMENT)
+def said(tmp_path_factory, transformer_engine):
+    with Jobs("guard_jobs.py", tmp_path_factory.mktemp("guard"), path=[transformer_engine]) as jobs:
+        yield jobs
 
 
 def test_one_line_on_the_first_rank(said):
@@ -127,7 +122,7 @@ def test_no_frame_of_ours_runs_after_the_first_step(said):
 
 
 @pytest.mark.parametrize(("trace", "cause"), [("resumed", None), ("forgetful", "lost-state")])
-def test_parity_places_a_hand_written_loop(trace, cause, said, folder):
-    found = json.loads(command("parity", folder / "straight", folder / trace, "--json").stdout)
+def test_parity_places_a_hand_written_loop(trace, cause, said):
+    found = json.loads(command("parity", *said[trace], "--json").stdout)
     assert [step["step"] for step in found["steps"]] == [3, 4, 5]
     assert (found["first_difference"] or {}).get("cause") == cause
