@@ -36,7 +36,7 @@ def with_frozen_block(seed):
 @both_layouts
 def test_frozen_prefixes(layout, tmp_path):
     def work():
-        with pytest.raises(CheckpointFixError, match=r"block\.0\.weight would be lost"):
+        with pytest.raises(CheckpointFixError, match=r"block\.0\.weight out of the checkpoint"):
             save(tmp_path, layout=layout, frozen="block.0")
         saved = save(tmp_path, "fsdp2", layout, with_frozen_block(5), frozen=["block.3."])
         job = new_job("fsdp2", model=with_frozen_block(5))
@@ -117,7 +117,7 @@ def test_what_is_not_the_same_job(tmp_path):
         refused("only the checkpoint's optimizer trains", job, tmp_path, optimizer=adam(params[1:]))
         refused("AdamW, not Adamax", job, tmp_path, optimizer=torch.optim.Adamax(params), **alone)
         refused("KeyError", job, tmp_path, data=torch.amp.GradScaler("cpu"))
-        refused("groups .* otherwise", job, tmp_path, optimizer=adam(halves))
+        refused("no group in the checkpoint", job, tmp_path, optimizer=adam(halves))
         refused("that the model does not", job, tmp_path, optimizer=adam(Model().parameters()))
         other = torch.optim.lr_scheduler.StepLR(job.optimizers[0], 1)
         refused("of scheduler: CosineAnnealingLR, not StepLR", job, tmp_path, scheduler=other)
