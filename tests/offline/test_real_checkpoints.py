@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.network]
 
 EXPECTED_NOTES = (
     "holds no optimizer state",
-    "only their low halves are stored",
+    "only their low 16 bits are stored",
     "dp_zero_gather_scatter does not show",
 )
 
