@@ -34,7 +34,7 @@ class Diagnosis(NamedTuple):
     versions: dict[str, str | None]
     outcomes: dict[str, Outcome]
     problems: list[str]
-    warnings: list[str]  # Faults without a fix, which only some jobs meet.
+    warnings: list[str]  # Faults that are not fixed here, which only some jobs meet.
 
 
 def missing_requirements(needs_megatron: bool = True) -> list[str]:
@@ -71,7 +71,12 @@ def diagnose() -> Diagnosis:
     versions = {"python": platform.python_version()} | {n: _version(n) for n in _DISTRIBUTIONS}
     if core := sys.modules.get("megatron.core"):  # A checkout has no metadata, or another's.
         versions["megatron-core"] = getattr(core, "__version__", versions["megatron-core"])
-    return Diagnosis(versions, outcomes, problems, _unfixed_faults(versions, tree))
+    return Diagnosis(
+        versions,
+        outcomes,
+        problems,
+        _unfixed_faults(versions, tree) + _unmasked_faults(outcomes, plans),
+    )
 
 
 def _unfixed_faults(versions: dict[str, str | None], tree: installed.InstalledTree) -> list[str]:
@@ -84,6 +89,16 @@ def _unfixed_faults(versions: dict[str, str | None], tree: installed.InstalledTr
         "ckpt_assume_constant_structure may keep writing the first save's values for tensors that "
         "are reallocated, such as low-precision moments. Upgrade nvidia-resiliency-ext to 0.7.0, "
         "or turn that option off."
+    ]
+
+
+def _unmasked_faults(outcomes: dict[str, Outcome], plans: dict[str, Plan]) -> list[str]:
+    active = (f for f in FIXES if outcomes[f.name].state in (State.APPLIED, State.IN_SOURCE))
+    return [
+        f"{other} is disabled, and without it {fix.name} turns a crash into silent drift."
+        for fix in active
+        for other in fix.unmasks
+        if outcomes[other].state is State.DISABLED and plans[other].steps
     ]
 
 

@@ -82,9 +82,11 @@ def write_series(
                 f"an earlier megatron-ckpt-fix wrote {min(outdated)} into this tree. Upgrade it "
                 "first, by running `patch` without --output"
             )
-        stages = _stages(folder, {*names, *_sharing_old_helpers(folder)})
+        upgraded = _sharing_old_helpers(folder)
+        upgrade, others = _stages(folder, upgraded), _stages(folder, set(names) - upgraded)
+        stages = sorted([*upgrade, *others], key=lambda stage: _PATCH_NUMBERS[stage.fix.name])
         _accept(folder, stages, skip_unrecognised)
-    files = format_series(stages, _PATCH_NUMBERS)
+    files = format_series(others, _PATCH_NUMBERS, upgrade)
     existing = output / "series"
     if existing.exists() and existing.read_bytes() != encode(files["series"]):
         raise CheckpointFixError(

@@ -13,7 +13,7 @@ from ..parity.comparison import CAUSES, Comparison, Key, Mismatch, compare
 from ..parity.trace import GRADIENTS, INPUTS, OUTPUTS, STATE, UPDATE, Trace
 from ..runtime import components
 from ..runtime.errors import CheckpointFixError
-from ..runtime.wording import counted
+from ..runtime.wording import counted, some_of
 from ._output import add_json_flag, print_columns, print_json, print_line
 
 _STATE_COLUMNS = {
@@ -125,10 +125,9 @@ def _print_conclusion(result: Comparison) -> None:
 def _describe(mismatches: list[Mismatch]) -> str:
     first = mismatches[0]
     names, ranks = ({getattr(each, key) for each in mismatches} for key in ("name", "rank"))
-    text = first.name
+    shown = first.name
     if first.component in _WITH_VALUES:
-        text += " is {} against {}".format(*first.values)
-    if len(names) > 1:
-        text += f", and {len(names) - 1:,} more"
+        shown += " is {} against {}".format(*first.values)
+    text = some_of([shown, *(names - {first.name})], shown=1, in_order=True)
     text += f", on rank {first.rank}"
     return f"{text} and {counted(len(ranks) - 1, 'other')}" if len(ranks) > 1 else text

@@ -57,6 +57,11 @@ def run(options: argparse.Namespace) -> int:
         print_json({"tree": str(folder.root), "fixes": states, "problems": problems})
     elif rows:
         print_table(("fix", "state"), ((row.fix, row.state) for row in rows))
+        if options.reverse and any(row.state == "in-source" for row in rows):
+            print(
+                "\nThe fixes that are in-source came from patch files, and stay. If `patch` had "
+                "upgraded their helpers, that is undone."
+            )
         if any(row.detail == TOO_OLD.reason for row in rows):
             problems = [TOO_OLD.reason]
         for problem in problems:

@@ -68,7 +68,8 @@ class FileHistory:
         above = _leading(self._authors[max(start - _CONTEXT, 0) : start][::-1], quotable)
         below = _leading(self._authors[stop : stop + _CONTEXT], quotable)
         if stop + below < len(self._lines):
-            above = min(above, below)  # GNU patch would take more for a sign of the file's end.
+            # With more context above than below, GNU patch applies it only at the file's end.
+            above = min(above, below)
         return _Excerpt(start - above, stop + below, group)
 
     def _lacking(self, excerpt: _Excerpt, quotable: Set[str]) -> set[str]:
@@ -78,7 +79,7 @@ class FileHistory:
             return changed
         quoted = self._lines[start:stop]
         places = sum(self._lines[at : at + len(quoted)] == quoted for at in range(len(self._lines)))
-        # git takes a section without a line below its change for the file's end.
+        # With no context below, git applies it only at the file's end.
         if places == 1 and (stop > group[-1].stop or stop == len(self._lines)):
             return set()
         below = self._authors[group[-1].stop :][:_CONTEXT]

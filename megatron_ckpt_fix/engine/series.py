@@ -1,10 +1,10 @@
 """Writes stages as a series of patches for `git am`, `git apply` and `patch -p1`."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from .diffs import FileHistory
-from .stages import Stage
+from .stages import Files, Stage
 
 # The first line is how git recognises its own format. No date, so that the bytes never change.
 _HEADER = """\
@@ -15,29 +15,54 @@ Subject: [PATCH] {title}
 {body}
 ---
 """
+_UPGRADE = "100-upgrade-helpers.patch"
+_UPGRADE_HEADER = _HEADER.format(
+    title="Upgrade the helpers of megatron-ckpt-fix",
+    body="This tree carries the helpers of an earlier release. They import each\n"
+    "other, so all are replaced at once, along with the imports of them.",
+)
 
 
-def format_series(stages: Iterable[Stage], numbers: Mapping[str, int]) -> dict[str, str]:
-    """The text of each file, by name. `numbers` has each fix's number."""
-    histories: dict[str, FileHistory] = {}
-    brought_by: dict[str, str] = {}  # The patch that wrote each helper file.
-    patch_of: dict[str, str] = {}
-    diffs: dict[str, tuple[Stage, str, set[str]]] = {}
-    for stage in (stage for stage in stages if stage.files):
-        name = patch_of[stage.fix.name] = f"{numbers[stage.fix.name]}-{stage.fix.name}.patch"
-        needs = {brought_by[path] for path in stage.helpers & brought_by.keys()}
-        brought_by |= dict.fromkeys(stage.helpers & stage.files.keys(), name)
+def format_series(
+    stages: Iterable[Stage], numbers: Mapping[str, int], upgrade: Sequence[Stage] = ()
+) -> dict[str, str]:
+    """The text of each file, by name. The `upgrade` comes first, as one patch."""
+    patches = {f"{numbers[s.fix.name]}-{s.fix.name}.patch": s for s in stages if s.files}
+    patch_of = {stage.fix.name: name for name, stage in patches.items()}
+    writer, files = _Writer(), {}
+    if combined := _combined(upgrade):
+        files[_UPGRADE] = _UPGRADE_HEADER + writer.diff(_UPGRADE, combined, set())[0]
+    for name, stage in patches.items():
+        diff, needs = writer.diff(name, stage.files, stage.helpers)
+        needs |= {patch_of[fix] for fix in stage.fix.relies_on if fix in patch_of}
+        files[name] = _header(stage, needs | (files.keys() & {_UPGRADE})) + diff
+    return files | {"series": "".join(f"{name}\n" for name in files)}
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._histories: dict[str, FileHistory] = {}
+        self._brought_by: dict[str, str] = {}  # The patch that wrote each helper file.
+
+    def diff(self, patch: str, files: Files, helpers: set[str]) -> tuple[str, set[str]]:
+        """The patch's diff, and the earlier patches that it builds on."""
+        needs = {self._brought_by[path] for path in helpers & self._brought_by.keys()}
+        self._brought_by |= dict.fromkeys(helpers & files.keys(), patch)
         diff = ""
-        for path, (before, after) in stage.files.items():
-            text, quoted = histories.setdefault(path, FileHistory(path, before)).diff(name, after)
+        for path, (before, after) in files.items():
+            history = self._histories.setdefault(path, FileHistory(path, before))
+            text, quoted = history.diff(patch, after)
             diff += text
             needs |= quoted
-        diffs[name] = stage, diff, needs
-    files = {}
-    for name, (stage, diff, needs) in diffs.items():
-        needs |= {patch_of[fix] for fix in stage.fix.relies_on if fix in patch_of}
-        files[name] = _header(stage, needs) + diff
-    return files | {"series": "".join(f"{name}\n" for name in files)}
+        return diff, needs
+
+
+def _combined(stages: Sequence[Stage]) -> Files:
+    files: Files = {}
+    for stage in stages:
+        for path, (before, after) in stage.files.items():
+            files[path] = files[path][0] if path in files else before, after
+    return files
 
 
 def _header(stage: Stage, needs: set[str]) -> str:
@@ -65,7 +90,7 @@ def _header(stage: Stage, needs: set[str]) -> str:
 
 def _changes(stage: Stage) -> str:
     functions = dict.fromkeys(f"`{hunk.function}`" for hunk in stage.hunks if hunk.function)
-    edits = f"It edits {', '.join(functions)}." if functions else "It updates the fix's helpers."
+    edits = f"It edits {', '.join(functions)}." if functions else "It restores the fix's helpers."
     added = [after for before, after in stage.files.values() if before is None and after]
     lines = sum(text.count("\n") for text in added)
     return f"{edits} It adds {lines:,} lines of helpers." if added else edits

@@ -11,6 +11,8 @@ from .plan import Plan, plan_all, unparsable
 from .rewrite import Source, Splice, rewrite
 from .vendor import Helpers
 
+Files = dict[str, tuple[str | None, str | None]]  # Each file before and after. None is absent.
+
 
 class Hunk(NamedTuple):
     """Enough to find a change again and take it back, whatever else has been edited since."""
@@ -27,7 +29,7 @@ class Stage(NamedTuple):
     fix: Fix
     state: State  # PENDING if the tree lacks it.
     reason: str
-    files: dict[str, tuple[str | None, str | None]]  # Each file before and after. None is absent.
+    files: Files
     hunks: list[Hunk]
     helpers: set[str]  # The paths of all helper files that it needs, whichever fix brought them.
 

@@ -60,7 +60,7 @@ def require_version(
     if found != known:
         raise kind(
             f"{what} is damaged, or from a newer megatron-ckpt-fix (its format version is "
-            f"{reprlib.repr(found)}, not {known}): upgrade this package{advice}"
+            f"{reprlib.repr(found)}, not {known}). If a newer release wrote it, upgrade{advice}"
         )
 
 

@@ -68,5 +68,7 @@ def choose(text: str, known: Collection[str], where: str) -> set[str]:
 
         close = difflib.get_close_matches(unknown[0], known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"Choose from all, {', '.join(known)}."
+        if any(len(name.split()) > 1 for name in text.split(",")):
+            hint += " Separate several names with commas."
         raise CheckpointFixError(f"{where}: unknown name {', '.join(map(repr, unknown))}. {hint}")
     return set(known) if "all" in names else names

@@ -107,7 +107,7 @@ def test_the_report_in_words(traces):
     assert (grid["step"], grid["weights"], grid["steps"]) == ("4", "=", "DIFF")
     assert lines[-2:] == [
         "First difference at step 4: state was lost at the load.",
-        "  steps: 0.weight is 3 against 0, and 3 more, on rank 0",
+        "  steps: 0.weight is 3 against 0 and 3 more, on rank 0",
     ]
 
 

@@ -167,4 +167,5 @@ def test_doctor_groups_by_tier_and_calls_no_idle_fix_applied():
     assert rows["storage"]["foreign-shard-unnoticed"] == "disabled"
     assert rows["exact"]["override-erases-group-rates"] == "disabled"
     assert rows["exact"]["native-adam-empty-template"] == "applied"  # It still ends the crash.
+    assert "Warning: shared-step-tensor is disabled, and without it" in done.stdout
     assert "it does nothing without checkpoint-read-unchecked" in done.stdout

@@ -12,6 +12,7 @@ from megatron_ckpt_fix.fixes import FIXES
 
 OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"
 RECORD = ".megatron-ckpt-fix.json"
+ADDED = "process-group-in-content-metadata"
 HELPERS = "megatron/core/ckpt_fix"
 # What `patch --only` made of the 0.16.1 wheel at version 1, with its record and helpers.
 SAMPLE = TESTS / "samples/upgrade-v1/tree.diff"
@@ -132,8 +133,11 @@ def test_a_tree_from_old_patch_files_moves_to_the_new_layout_and_back(old, copy)
 def test_the_move_can_be_written_as_a_series(old, copy, tmp_path):
     (old / RECORD).unlink()
     new = copy("new")
-    assert patch(old, "--only", OLD, "--output", tmp_path / "series")[0] == 0
-    subprocess.run(["git", "apply", *sorted(tmp_path.glob("series/*.patch"))], cwd=old, check=True)
+    assert patch(old, "--only", ADDED, "--output", tmp_path / "series")[0] == 0
+    first, *others = sorted(tmp_path.glob("series/*.patch"))
+    assert [file.stem for file in (first, *others)] == ["100-upgrade-helpers", "105-" + ADDED]
+    assert f"Needs: {first.name}" in others[0].read_text()
+    subprocess.run(["git", "apply", first], cwd=old, check=True)  # It is whole by itself.
     assert patch(old, "--check", "--only", OLD)[0] == patch(new, "--only", OLD)[0] == 0
     assert snapshot(old / HELPERS) == snapshot(new / HELPERS)
 

@@ -14,7 +14,7 @@ _OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each ski
 
 def check_folder(checkpoint: Checkpoint, report: Report) -> None:
     if partial := [key for key, tensor in checkpoint.tensors.items() if not tensor.is_complete]:
-        report.add("incomplete-tensor", "Only some shards are stored of these tensors", partial)
+        report.add("incomplete-tensor", "These tensors lack some of their shards", partial)
     unused = leftovers(checkpoint)
     if COMMON in unused:
         unused.remove(COMMON)

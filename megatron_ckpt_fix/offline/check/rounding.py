@@ -119,7 +119,7 @@ class Judge:
         ]
         count = sum(elements for _, elements in self.links.orphans)
         if left:
-            problem = f"{count:,} master weights match no weight, and these weights have no master"
+            problem = f"{count:,} master weights match no weight. They probably belong to"
             self.report.add("masters-disagree", problem, left)
         else:
             names = some_of(key for key, _ in self.links.orphans)

@@ -23,7 +23,7 @@ class StateTensor(NamedTuple):
 
 class ParameterState(NamedTuple):
     name: str
-    optimizer: Any  # The one of Megatron's, or torch's, that holds the parameter.
+    optimizer: Any  # The optimizer that trains the parameter: Megatron's wrapper, or torch's own.
     slot: Slot
 
     def tensors(self) -> Iterator[StateTensor]:
@@ -40,7 +40,7 @@ class ParameterState(NamedTuple):
 def parameter_states(
     optimizers: Iterable[Any], names: Mapping[int, str], with_unnamed: bool = False
 ) -> Iterator[ParameterState]:
-    """`names` goes by each parameter's id. Others are left out, or else are named by position."""
+    """`names` maps a parameter's id to its name. Only `with_unnamed` are the others included."""
     slots = ((optimizer, slot) for optimizer in optimizers for slot in slots_of(optimizer))
     for number, (optimizer, slot) in enumerate(slots):
         if with_unnamed or id(slot.param) in names:

@@ -31,7 +31,7 @@ class PlainSnapshot(TypedDict):
 
 
 def merge(snapshots: list[PlainSnapshot]) -> Record:
-    """Takes each rank's, in the order of the ranks."""
+    """Takes one snapshot for each rank, in the order of the ranks."""
     facts: dict[tuple[str, str], set[str]] = defaultdict(set)
     streams: dict[str, list[Any]] = {}
     for rank, snapshot in enumerate(snapshots):
