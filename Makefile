@@ -43,8 +43,9 @@ matrix: .venv/installed
 loops: .venv/installed
 	$(BIN)/nox --session loops -- $(RELEASES)
 
+# TESTS=FILE runs only that one.
 old-torch: .venv/installed
-	$(BIN)/nox --reuse-venv=yes --session old_torch
+	$(BIN)/nox --reuse-venv=yes --session old_torch -- $(TESTS)
 
 docs: .venv/installed
 	$(BIN)/python -m tools.tables

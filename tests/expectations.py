@@ -70,7 +70,11 @@ NARROWER = {
     "offload-classes-in-common-state": {"0.19.2": "old checkpoints"},
 }
 # Likewise for the loops: from which Megatron-LM on, and from which Megatron-Bridge.
-NARROWER_IN_LM = {"rng-not-saved-per-dp-rank": {"0.20.1": "other formats"}}
+NARROWER_IN_LM = {
+    "rng-not-saved-per-dp-rank": {"0.20.1": "other formats"},
+    # 0.20.1 has the faulty reader, but never calls it.
+    "train-state-read-unchecked": {"0.20.1": "no, but applied", "0.21.0": "yes"},
+}
 NARROWER_IN_BRIDGE = {"rng-not-saved-per-dp-rank": {"0.8.0": "other formats"}}
 
 # With only this fix switched off: the scenario that fails, how, and a word of the reason.

@@ -52,9 +52,10 @@ def places(fix: Fix, tree: Folder) -> list[str]:
     found = plan(fix, tree)
     if found.state is State.UNRECOGNISED:
         return [f"unrecognised: {found.reason}"]
+    steps = sorted(found.steps, key=lambda step: (step.change.place.module, step.splice.start))
     return [
         f"{tree.path_of(change.place.module)}:{splice.start + 1} in {change.place.function}"
-        for change, _, splice in found.steps
+        for change, _, splice in steps
     ] or ["does not have the fault"]
 
 

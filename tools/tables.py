@@ -18,7 +18,8 @@ _LEGEND = {
     "old checkpoints": "The release's own `torch_dist` checkpoints are not affected. The fix "
     "matters for checkpoints from earlier releases, or in the legacy format.",
     "other formats": "`torch_dist` is repaired upstream, and the other formats have the fault.",
-    "no, but applied": "The fault is gone. The fix still reports `applied`, and has no effect.",
+    "no, but applied": "The release does not run into the fault. The fix still reports `applied`, "
+    "and has no effect.",
     "LM, Bridge": "The fault is in a [training loop](training-loops.md), so the cell judges "
     "Megatron-LM's and Megatron-Bridge's separately. It leaves out a loop that we do not test "
     "with that release.",
