@@ -193,7 +193,7 @@ def test_a_journal_cannot_lead_out_of_its_folder_nor_outlive_its_files(tmp_path)
 def test_a_sidecar_of_a_later_version_is_refused(tmp_path):
     folder = shutil.copytree(TESTS / "samples/sidecar-v1", tmp_path / "a")
     (folder / "ckpt_fix.json").write_text('{"version": 2}')
-    with pytest.raises(CheckpointFixError, match="upgrade it"):
+    with pytest.raises(CheckpointFixError, match="If a newer release wrote it, upgrade"):
         IndexedFolder(folder)
 
 
