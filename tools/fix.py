@@ -134,9 +134,9 @@ def _run_scenario(fix: Fix) -> int:
         (result,) = run_trials(
             [Trial(SCENARIOS[fix.shown_by], variants)], Path(folder), count_gpus()
         )
-    for label, verdict in result.verdicts.items():
-        print(f"    {label}: {verdict}" + (f" ({verdict.detail})" if verdict.detail else ""))
-    _, without, fixed = (verdict.outcome for verdict in result.verdicts.values())
+    for label, judgement in result.judgements.items():
+        print(f"    {label}: {judgement}" + (f" ({judgement.detail})" if judgement.detail else ""))
+    _, without, fixed = (judgement.outcome for judgement in result.judgements.values())
     return 0 if without in ("crash", "drift") and fixed == "exact" else 1
 
 

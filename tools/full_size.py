@@ -27,9 +27,9 @@ def main() -> int:
     )
     with tempfile.TemporaryDirectory() as folder:
         (result,) = run_trials([trial], Path(folder), count_gpus(), timeout=3600)
-    verdict = result.verdicts["fixed"]
-    print(verdict, verdict.detail)
-    return 0 if verdict.outcome == "exact" else 1
+    judgement = result.judgements["fixed"]
+    print(judgement, judgement.detail)
+    return 0 if judgement.outcome == "exact" else 1
 
 
 if __name__ == "__main__":

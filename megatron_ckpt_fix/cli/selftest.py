@@ -65,8 +65,8 @@ def run(options: argparse.Namespace) -> int:
         print_json({"scenarios": [_as_json(result) for result in results]})
     else:
         _print_report(results)
-    outcomes = {result.verdicts["fixed"].outcome for result in results}
-    alarm = any(result.verdicts["fixed"].alarm for result in results)
+    outcomes = {result.judgements["fixed"].outcome for result in results}
+    alarm = any(result.judgements["fixed"].alarm for result in results)
     return 1 if alarm or outcomes & {"crash", "drift"} else 0 if "exact" in outcomes else 2
 
 
@@ -83,21 +83,26 @@ def _chosen(text: str, seed: int | None) -> list[Scenario]:
 
 
 def _as_json(result: Result) -> dict[str, object]:
-    verdicts = {name: verdict.as_json() for name, verdict in result.verdicts.items()}
-    return {"name": result.scenario.name, "device": result.device, "adam": result.adam, **verdicts}
+    judgements = {name: judgement.as_json() for name, judgement in result.judgements.items()}
+    return {
+        "name": result.scenario.name,
+        "device": result.device,
+        "adam": result.adam,
+        **judgements,
+    }
 
 
 def _print_report(results: list[Result]) -> None:
-    rows = [(r.scenario.name, r.device, *map(str, r.verdicts.values())) for r in results]
-    print_table(("scenario", "device", *results[0].verdicts), rows)
+    rows = [(r.scenario.name, r.device, *map(str, r.judgements.values())) for r in results]
+    print_table(("scenario", "device", *results[0].judgements), rows)
     print()
     for kind, device, adam in dict.fromkeys((r.scenario.adam, r.device, r.adam) for r in results):
         if kind != "torch":
             print(f"The {kind} Adam on the {device.upper()} is {adam}.")
     for result in results:
-        fixed = result.verdicts["fixed"]
+        fixed = result.judgements["fixed"]
         for line in filter(None, [fixed.detail, *(fixed.guard if fixed.alarm else ())]):
             print(f"{result.scenario.name}: {line}")
-    tally = Counter(result.verdicts["fixed"].outcome for result in results)
+    tally = Counter(result.judgements["fixed"].outcome for result in results)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in tally.items())
     print(f"With the fixes: {summary}. Each of {STEPS} steps was compared bit for bit.")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from .judgement import Judgement
 from .scenarios import Adam, Scenario
-from .verdict import Judgement
 
 
 class Variant(NamedTuple):
@@ -38,4 +38,4 @@ class Result:
     scenario: Scenario
     device: str
     adam: str
-    verdicts: dict[str, Judgement]
+    judgements: dict[str, Judgement]

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from ..parity.hooks import Tracing
 from ..parity.trace import Trace
+from .judgement import Judgement, judge
 from .launch import Launcher, RankFailed
 from .request import STOCK, Variant
 from .scenarios import STEPS, Scenario
-from .verdict import Judgement, judge
 
 _SEED = 1234
-_VERDICT = re.compile(r" verified| is not exact")  # Among our other messages.
+_GUARD_VERDICT = re.compile(r" verified| is not exact")  # Among our other messages.
 
 
 class _Run(NamedTuple):
@@ -48,7 +48,7 @@ def run_trial(
         except RankFailed as error:
             raise RankFailed(f"{phase}: {error}") from None
 
-    def verdict(variant: Variant) -> Judgement:
+    def judgement(variant: Variant) -> Judgement:
         runs: list[_Run] = []
         for start, stop in itertools.pairwise((0, *scenario.stops, STEPS)):
             try:
@@ -63,7 +63,7 @@ def run_trial(
         reference = Trace(run(STOCK.saving, 0, STEPS, None).trace)
     except RankFailed as error:
         return dict.fromkeys(variants, Judgement("untested", detail=str(error)))
-    return {name: verdict(variant) for name, variant in variants.items()}
+    return {name: judgement(variant) for name, variant in variants.items()}
 
 
 def _train(
@@ -93,4 +93,4 @@ def _train(
     if target:
         saving.save(job, target)
     said = ((record.levelno >= logging.WARNING, record.getMessage()) for record in log.buffer)
-    return [(warns, line) for warns, line in said if _VERDICT.search(line)]
+    return [(warns, line) for warns, line in said if _GUARD_VERDICT.search(line)]

@@ -26,8 +26,8 @@ def main(request_file: Path) -> None:
     fork = request.may_fork and (not request.on_gpu or launch.gpu_survives_fork())
     launcher = launch.Launcher(request.adam, request.on_gpu, request.folder, fork, request.timeout)
     for scenario, variants in request.trials:
-        verdicts = trial.run_trial(launcher, scenario, variants)
-        pickle.dump(Result(scenario, "gpu" if request.on_gpu else "cpu", adam, verdicts), results)
+        judgements = trial.run_trial(launcher, scenario, variants)
+        pickle.dump(Result(scenario, "gpu" if request.on_gpu else "cpu", adam, judgements), results)
         results.flush()
 
 
