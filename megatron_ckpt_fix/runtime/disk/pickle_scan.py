@@ -9,7 +9,7 @@ from typing import Any
 from ..trees import reachable
 from .allowlist import CUSTOM_RECIPE, GETATTR, KNOWN, NESTING, dotted_name
 from .stand_ins import StandIn, stand_in_for, stands_for_name
-from .torch_zip import is_old_format, whole_archive
+from .torch_zip import NESTED_START, whole_archive
 
 UNSEEN = "(a part that cannot be inspected)"
 _WITH_ENUMS = ("megatron.", "transformer_engine.", "torch.distributed.", "signal.")
@@ -64,7 +64,7 @@ class _Scanner(pickle.Unpickler):
         return self._nameless()
 
     def _nested(self, payload: object) -> StandIn:
-        if isinstance(payload, bytes) and is_old_format(io.BytesIO(payload)):
+        if isinstance(payload, bytes) and payload.startswith(NESTED_START):
             self._names.update(names_in(payload))
         else:
             self._names.add(UNSEEN)

@@ -21,10 +21,9 @@ _HEADER = struct.Struct("<4s22xHH")
 _IN_EXTRA = 0xFFFFFFFF
 _LARGEST_DIRECTORY = 64 << 20  # That of a million tensors.
 _BLOCK = 256 << 10  # Small enough to be still in the cache when its CRC is taken.
-_OLD_STARTS = tuple(
-    pickle.dumps(0x1950A86A20F9469CFC6C, protocol)
-    for protocol in range(pickle.HIGHEST_PROTOCOL + 1)
-)
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C  # torch's format from before zips starts with it, as a pickle.
+_OLD_STARTS = tuple(pickle.dumps(_OLD_MAGIC, n) for n in range(pickle.HIGHEST_PROTOCOL + 1))
+NESTED_START = pickle.dumps(_OLD_MAGIC, protocol=2)  # As a pickled tensor holds its storage.
 
 
 class Record(NamedTuple):

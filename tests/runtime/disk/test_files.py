@@ -22,7 +22,7 @@ from megatron_ckpt_fix.runtime import settings
 from megatron_ckpt_fix.runtime.disk import journal
 from megatron_ckpt_fix.runtime.disk.checked_files import check_config
 from megatron_ckpt_fix.runtime.disk.durable import replacing
-from megatron_ckpt_fix.runtime.disk.pickle_scan import names_in
+from megatron_ckpt_fix.runtime.disk.pickle_scan import UNSEEN, names_in
 from megatron_ckpt_fix.runtime.disk.torch_zip import Archive, archives
 from megatron_ckpt_fix.runtime.paths import is_local
 from megatron_ckpt_fix.runtime.storage.indexed_folder import IndexedFolder
@@ -240,3 +240,14 @@ def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog, monkeypatch):
     monkeypatch.setattr("megatron_ckpt_fix.runtime.storage.unknown_names._warned", set())
     warn_of_untrusted_in_file({"model": {"w": BASE}, "optimizer": fractions.Fraction(1, 2)})
     assert caplog.text.strip().endswith("ALLOW=fractions.Fraction")
+
+
+@pytest.mark.parametrize(("protocol", "is_inspected"), [(2, True), (4, False)])
+def test_a_nested_payload_is_inspected_only_in_the_form_that_torch_writes(protocol, is_inspected):
+    payload = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol)
+
+    class Nested:
+        def __reduce__(self):
+            return torch.storage._load_from_bytes, (payload,)
+
+    assert (UNSEEN not in names_in(pickle.dumps(Nested()))) == is_inspected
