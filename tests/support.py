@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from megatron_ckpt_fix.engine.plan import plan
+from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.patching import find_tree
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 
@@ -42,6 +43,15 @@ def probe(script, *arguments, **options):
 def copy_megatron(root, to, bytecode=True):
     ignore = None if bytecode else shutil.ignore_patterns("__pycache__")
     shutil.copytree(root / "megatron", to / "megatron", ignore=ignore)
+    return to
+
+
+def copy_files_that_fixes_read(root, to):
+    markers = {m.place.module for fix in FIXES for edit in fix.edits for m in edit.unless}
+    for module in markers.union(["megatron.core.__init__"], *(fix.modules for fix in FIXES)):
+        if file_of(root, module).exists():
+            file_of(to, module).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file_of(root, module), file_of(to, module))
     return to
 
 

@@ -73,8 +73,10 @@ def apply_fixes(
                 hunks.append(Hunk(path, function, removed, "".join(splice.lines)))
         needed: set[str] = set()
         for module, home in sorted({(each.module, each.home) for each in imports}):
-            needed.update(helpers.for_module(module).needed_by(home, folder))
-            texts |= helpers.for_module(module).changes_for(home, folder)
+            own = helpers.for_module(module)
+            helper_files = own.needed_by(home, folder)
+            needed.update(helper_files)
+            texts |= own.changes_for(helper_files, folder)
         files = {path: (folder.read(path), texts[path]) for path in sorted(texts)}
         for path, text in texts.items():
             folder.write(path, text)

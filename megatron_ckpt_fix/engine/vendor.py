@@ -30,10 +30,10 @@ class Helpers(NamedTuple):
         modules = sorted(_with_imports(self.origin, module))
         return {folder.path_of(f"{self.package}.{each}"): each for each in modules}
 
-    def changes_for(self, module: str, folder: Folder) -> dict[str, str | None]:
-        """The files to write before the tree can import this module. None removes a file."""
+    def changes_for(self, needed: dict[str, str], folder: Folder) -> dict[str, str | None]:
+        """The files to write before the tree has the `needed` helpers. None removes a file."""
         changes: dict[str, str | None] = dict.fromkeys(self._retired_files(folder))
-        for path, each in self.needed_by(module, folder).items():
+        for path, each in needed.items():
             if not self._is_ours(each, folder.source_at(path)):
                 changes[path] = self.notice + _read(self.origin, each).text
         return changes

@@ -54,13 +54,10 @@ def load(
         if weights_only:
             job.optimizers, job.schedulers, job.scaler, job.data = [], [], None, None
         checkpoint = open_saved_state(path)
-    if collectives.all_gather_nonempty(
-        checkpoint.identity != collectives.broadcast_from_rank_0(lambda: checkpoint.identity)
-    ):
-        with (
-            all_ranks_failing_together(doing),
-            checkpoint.unchanged(),
-        ):  # Then that is why they differ.
+    first_identity = collectives.broadcast_from_rank_0(lambda: checkpoint.identity)
+    if collectives.all_gather_nonempty(checkpoint.identity != first_identity):
+        # If the files have changed meanwhile, that is the error to report.
+        with all_ranks_failing_together(doing), checkpoint.unchanged():
             pass
         raise CheckpointFixError(f"the ranks were given different checkpoints, such as {path}")
     with explained(doing):
@@ -75,9 +72,8 @@ def load(
             plan.components, {**(extra or {}), **checkpoint.extra()}, checkpoint.config()
         )
 
-    with all_ranks_failing_together(
-        doing
-    ):  # First, since only its own load can tell whether the state fits.
+    # The loader goes first, since only its own load can tell whether the state fits.
+    with all_ranks_failing_together(doing):
         if job.data is not None:
             _rank_state.set_position(job.data, plan.own["data"])
     with (

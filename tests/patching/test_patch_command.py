@@ -7,11 +7,18 @@ import sys
 
 import pytest
 from expectations import CORE_FIXES
-from support import TESTS, command, file_of, git, make_repository, python, snapshot
+from support import (
+    TESTS,
+    command,
+    copy_files_that_fixes_read,
+    git,
+    make_repository,
+    python,
+    snapshot,
+)
 
 from megatron_ckpt_fix import patching
 from megatron_ckpt_fix.cli import main
-from megatron_ckpt_fix.fixes import FIXES
 
 NAMES = [fix.name for fix in CORE_FIXES]
 OPTIMIZER = "megatron/core/optimizer/distrib_optimizer.py"
@@ -20,14 +27,7 @@ RECORD = ".megatron-ckpt-fix.json"
 
 @pytest.fixture
 def tree(megatron_root, tmp_path):
-    """The installed Megatron's files that any fix reads."""
-    root = tmp_path / "tree"
-    markers = {m.place.module for fix in FIXES for edit in fix.edits for m in edit.unless}
-    for module in markers.union(["megatron.core.__init__"], *(fix.modules for fix in FIXES)):
-        if file_of(megatron_root, module).exists():
-            file_of(root, module).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file_of(megatron_root, module), file_of(root, module))
-    return root
+    return copy_files_that_fixes_read(megatron_root, tmp_path / "tree")
 
 
 @pytest.fixture

@@ -6,7 +6,16 @@ import shutil
 import subprocess
 
 import pytest
-from support import command, copy_megatron, file_of, git, make_repository, probe, python, snapshot
+from support import (
+    command,
+    copy_files_that_fixes_read,
+    copy_megatron,
+    git,
+    make_repository,
+    probe,
+    python,
+    snapshot,
+)
 
 from megatron_ckpt_fix import patching
 from megatron_ckpt_fix._version import VERSION
@@ -27,14 +36,7 @@ STATUS = "import json, megatron_ckpt_fix as m; print(json.dumps(m.status()))"
 
 @pytest.fixture(scope="module")
 def stock(megatron_root, tmp_path_factory):
-    """The installed Megatron's files that any fix reads."""
-    root = tmp_path_factory.mktemp("stock")
-    markers = {m.place.module for fix in FIXES for edit in fix.edits for m in edit.unless}
-    for module in markers.union(["megatron.core.__init__"], *(fix.modules for fix in FIXES)):
-        if file_of(megatron_root, module).exists():
-            file_of(root, module).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file_of(megatron_root, module), file_of(root, module))
-    return root
+    return copy_files_that_fixes_read(megatron_root, tmp_path_factory.mktemp("stock"))
 
 
 @pytest.fixture(scope="module")
