@@ -1,5 +1,5 @@
-from ..engine.fix import After, Before, Edit, Fix, Place
-from ._places import LM, LOAD, OPTIMIZER, SAVE, TAKES_GROUP, scheduler
+from ...engine.fix import After, Before, Edit, Fix, Place
+from .._places import LM, LOAD, OPTIMIZER, SAVE, TAKES_GROUP, scheduler
 
 _VERIFYING = (
     "verify_checkpoint(checkpoint_dir)",

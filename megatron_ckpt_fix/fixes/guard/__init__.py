@@ -1,0 +1,6 @@
+"""The fixes that watch a save and a resume, and change neither."""
+
+from . import state
+
+# The position gives the patch its number, so a new fix goes last.
+FIXES = (state.FIX,)
