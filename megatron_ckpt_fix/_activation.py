@@ -11,7 +11,7 @@ from .engine.fix import Before, Edit, Fix, Outcome, Place, State
 from .engine.import_hook import PostImportHook
 from .fixes import FIXES, NAMES_BY_TIER
 from .fixes._too_old import TOO_OLD
-from .runtime import settings
+from .runtime import kinds, settings
 
 if TYPE_CHECKING:
     from .engine.live import Live
@@ -75,7 +75,8 @@ def started_as_command() -> bool:
 
 
 def _wanted() -> set[str]:
-    settings.strict()  # A mistyped value fails now, not at the first warning.
+    settings.strict_kinds()  # A mistyped value fails now, not at the first warning.
+    settings.report_file()
     settings.allowed()
     return {fix.name for fix in FIXES} - settings.disabled(NAMES_BY_TIER)
 
@@ -142,12 +143,12 @@ class _Switch(PostImportHook):
                 f"{settings.DISABLE}=all"
             )
         if may_raise:
-            log.raise_if_strict(message)
+            log.raise_if_strict(message, kinds.FIXES)
         with self._lock:
             is_new = topic not in self._warned
             self._warned.add(topic)
         if is_new:
-            log.log_warning(message)
+            log.log_warning(message, kinds.FIXES)
 
     def _find_helper(self, module: str, name: str) -> object:
         if module == _WATCH.name:

@@ -19,7 +19,7 @@ _FLAT = """
     layout leftovers live_state loop_progress mixed_dtypes native_adam neighbours null_step offload
     old_format optimizer_classes overwrites param_gather param_groups participants patched_reader
     permissions pickle_scan placeholders placement plain_layout plan_cache process_groups
-    quantizer_factories random_streams rank_streams ranks read_ahead reading rebuilding report
+    quantizer_factories random_streams rank_streams ranks read_ahead reading rebuilding
     restoring sealing shifted_state sidecar single_files staged_save stand_ins stored tensor_bytes
     tensor_reader tied_copies trackers trust unfinished unknown_names unpickling write_errors
     writers

@@ -17,6 +17,7 @@ from .engine.stages import Stage, apply_fixes, retired_imports_of
 from .engine.vendor import Helpers
 from .fixes import FIXES, TIERS
 from .fixes._too_old import TOO_OLD
+from .runtime import kinds
 from .runtime.errors import CheckpointFixError
 from .runtime.log import warn
 
@@ -196,7 +197,7 @@ def _accept(folder: Folder, stages: list[Stage], skip_unrecognised: bool = False
             if stage.state is not State.FIXED_UPSTREAM and plan(needed, folder).state not in safe:
                 is_idle = needed.name in stage.fix.needs
                 effect = "has no effect" if is_idle else "turns a crash into silent drift"
-                warn(f"without {needed.name}, {stage.fix.name} {effect}")
+                warn(f"without {needed.name}, {stage.fix.name} {effect}", kinds.FIXES)
 
 
 def _commit(folder: Folder, entries: list[undo.Entry], undone: list[undo.Entry]) -> None:

@@ -19,7 +19,7 @@ class _FixesAreOff:
         # type: (str) -> None
         self._message = (
             "megatron-ckpt-fix: the fixes are off in %s: %s. A resume may fail or drift. Accept "
-            "that with MEGATRON_CKPT_FIX_DISABLE=all" % (sys.executable, reason)
+            "that with MEGATRON_CKPT_FIX_DISABLE=all [fixes]" % (sys.executable, reason)
         )
         self._has_warned = False
         self._module = _this_module  # Python 2 clears the globals of a module that nothing holds.
@@ -41,7 +41,7 @@ class _FixesAreOff:
         # type: () -> None
         if "all" in _setting("DISABLE").split(","):
             return
-        if _setting("STRICT") in ("1", "true", "yes", "on"):
+        if set(_setting("STRICT").split(",")) & {"1", "true", "yes", "on", "all", "fixes"}:
             raise RuntimeError(self._message + " (an error, since MEGATRON_CKPT_FIX_STRICT is set)")
         rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0"))
         if rank == "0" and sys.stderr and not self._has_warned:

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._activation import is_enabled
-from ..runtime import collectives, components, log, optimizer_view
+from ..runtime import collectives, components, kinds, log, optimizer_view
 from ..runtime.guard import record_file
 from ..runtime.guard.hooks import store_record
 from ..runtime.guard.optimizer_state import ParameterState, parameter_states
@@ -35,7 +35,9 @@ def record_fingerprints(job: Job, folder: Path) -> None:
         store_record(folder, folder / COMMON, record)
         weights = record["tensors"].get(components.WEIGHTS, {})
         if uneven := [name for name, entry in weights.items() if entry[2:]]:
-            log.log_warning(f"the ranks' copies differ, and only one is saved: {some_of(uneven)}")
+            log.log_warning(
+                f"the ranks' copies differ, and only one is saved: {some_of(uneven)}", kinds.STATE
+            )
 
 
 def verify(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..runtime import collectives, log
+from ..runtime import collectives, kinds, log
 from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import AnyPath
@@ -103,7 +103,7 @@ def load(
             "data" in plan.own,
         )
     else:
-        log.log_note(
+        log.unverified(
             f"loaded {', '.join(plan.components)}, not verified: another program saved {path}"
         )
     return restored
@@ -147,7 +147,8 @@ class _Plan:
             self._required(self.own.get("data"), "data")
         if job.optimizers and pairing.cast:
             log.warn(
-                f"the resume is not exact, since the dtype changes for {some_of(pairing.cast)}"
+                f"the resume is not exact, since the dtype changes for {some_of(pairing.cast)}",
+                kinds.STATE,
             )
         if job.optimizers and rng and not checkpoint.ranks:
             self._warn_of_random_state()
@@ -230,7 +231,10 @@ class _Plan:
             lack = "one rank's random state, which every rank gets"
         else:
             return
-        log.warn(f"{self._checkpoint.path} holds {lack}. To keep the job's own, pass rng=False")
+        log.warn(
+            f"{self._checkpoint.path} holds {lack}. To keep the job's own, pass rng=False",
+            kinds.STATE,
+        )
 
 
 def _public_keys(state: dict[str, Any]) -> set[str]:

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from ..runtime import collectives
+from ..runtime import collectives, kinds
 from ..runtime.disk import pytorch_format
 from ..runtime.disk.checked_files import check_config, open_file
 from ..runtime.disk.index import check_files
@@ -128,7 +128,10 @@ class _Ours(SavedState):
         check_config(folder)
         self._manifest, self._stored, self.ranks = manifest, IndexedFolder(folder), manifest.ranks
         if self._stored.lacks_sidecar:
-            warn(f"{folder / SIDECAR} is missing, so a file from another save would not be noticed")
+            warn(
+                f"{folder / SIDECAR} is missing, so a file from another save would not be noticed",
+                kinds.STORAGE,
+            )
             watch.note_shards(collectives.rank(), collectives.size())
         watch.note([pytorch_format.rank_file(collectives.rank())])
         if self._stored.sidecar:

@@ -3,21 +3,46 @@
 import os
 from collections.abc import Collection, Mapping
 
+from . import kinds
 from .errors import CheckpointFixError
 
 DISABLE = "MEGATRON_CKPT_FIX_DISABLE"
 STRICT = "MEGATRON_CKPT_FIX_STRICT"
 ALLOW = "MEGATRON_CKPT_FIX_ALLOW"
 TRACE = "MEGATRON_CKPT_FIX_TRACE"
+REPORT = "MEGATRON_CKPT_FIX_REPORT"
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
-def strict() -> bool:
-    value = os.environ.get(STRICT, "").strip().lower()
-    if value in ("1", "true", "yes", "on"):
-        return True
-    if value in ("", "0", "false", "no", "off"):
-        return False
-    raise CheckpointFixError(f"{STRICT}={os.environ[STRICT]!r} is neither on nor off: use 1 or 0")
+def strict(kind: str) -> bool:
+    return kind in strict_kinds()
+
+
+def strict_kinds() -> set[str]:
+    """The kinds of warning that are errors."""
+    names = [name.strip().lower() for name in os.environ.get(STRICT, "").split(",")]
+    names = [name for name in names if name]
+    if len(names) == 1 and names[0] in _OFF:
+        return set()
+    listed = ",".join(name for name in names if name not in _ON)
+    try:
+        chosen = choose(listed, kinds.ALL, STRICT)
+    except CheckpointFixError as error:
+        raise CheckpointFixError(f"{error} To turn it on or off, use 1 or 0.") from None
+    return chosen | (set(kinds.ALL) - {kinds.UNVERIFIED} if set(names) & set(_ON) else set())
+
+
+def report_file() -> str | None:
+    """The absolute path of the report, if one is wanted."""
+    if not (value := os.environ.get(REPORT, "").strip()) or value.lower() in _OFF:
+        return None
+    path = os.path.abspath(os.path.expanduser(value))
+    if value.lower() in _ON or "://" in value or value.endswith("/") or os.path.isdir(path):
+        raise CheckpointFixError(
+            f"{REPORT}={value!r} is not the path of a file, such as /logs/checkpoints.jsonl"
+        )
+    return path
 
 
 def allowed() -> set[str]:

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import kinds
 from ..errors import CheckpointFixError, Damaged, require_version
 from ..log import log_warning
 from ..paths import (
@@ -90,7 +91,10 @@ def remove_outdated(file: Path) -> None:
         if not is_read_only(file):
             file.unlink(missing_ok=True)
     except OSError as error:
-        log_warning(f"a file of an older save could not be removed, and can be deleted: {error}")
+        log_warning(
+            f"a file of an older save could not be removed, and can be deleted: {error}",
+            kinds.STORAGE,
+        )
 
 
 def _move(folder: Path, journal: Journal) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .. import kinds
 from ..log import warn
 
 
@@ -18,6 +19,9 @@ def finish_param_gather(distributed: Any) -> None:
         if all(g.param_gather_dispatched and g.param_gather_handle is None for g in groups):
             continue
         if getattr(config, "reuse_grad_buf_for_mxfp8_param_ag", False):  # It may hold gradients.
-            warn("the weights being saved lag by one update: gather the parameters before a save")
+            warn(
+                "the weights being saved lag by one update: gather the parameters before a save",
+                kinds.STATE,
+            )
         else:
             chunk.start_param_sync(force_sync=True)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from .. import kinds
 from ..log import warn
 
 Group = dict[str, Any]
@@ -59,7 +60,8 @@ def agree_on_rates(wrapper: Any, saved: list[Group]) -> None:
     if ignored:
         warn(
             f"resuming with the checkpoint's {ignored[0]}. To change the learning rate, set "
-            "override_opt_param_scheduler, and build the scheduler before the load"
+            "override_opt_param_scheduler, and build the scheduler before the load",
+            kinds.SETTINGS,
         )
 
 

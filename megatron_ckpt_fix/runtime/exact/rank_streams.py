@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from .. import log
+from .. import kinds, log
 from ..errors import require_version
 
 _KEY = "ckpt_fix_rank_streams"
@@ -53,7 +53,8 @@ def own_rank_streams(chosen: dict[str, Any], loaded: Any, template: Any, group: 
                 "this checkpoint holds the random state of the first data-parallel rank only, and "
                 "every rank resumes with it. If their states differed, the resume is not exact. "
                 "Checkpoints saved with the fixes as torch_dist or torch hold every rank's. "
-                f"Accept this one with {_ACCEPT}"
+                f"Accept this one with {_ACCEPT}",
+                kinds.STATE,
             )
         return chosen
     advice = f", or give every rank the first one's state, as stock does, with {_ACCEPT}"
@@ -63,7 +64,8 @@ def own_rank_streams(chosen: dict[str, Any], loaded: Any, template: Any, group: 
         log.warn(
             f"this checkpoint holds the random states of {record['world_size']} ranks, and the job "
             f"has {world_size}, so they cannot each get their own. For an exact resume use as many "
-            f"ranks as before; or accept it with {_ACCEPT}"
+            f"ranks as before; or accept it with {_ACCEPT}",
+            kinds.LAYOUT,
         )
         return chosen
     # A rank is missing only if the ranks were laid out in another order.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import components, log
+from .. import components, kinds, log
 from ..collectives import all_reduce_flags, gather_to_rank_0
 from ..optimizer_view import weights_of
 from ..paths import INDEX, AnyPath, is_local
@@ -74,7 +74,7 @@ def store_record(folder: Path, witness: Path, record: record_file.Record) -> Non
         except OSError as error:
             failures.append(str(error))
     if failures:
-        log.log_warning(f"a resume from this save cannot be verified: {failures[0]}")
+        log.log_warning(f"a resume from this save cannot be verified: {failures[0]}", kinds.STORAGE)
 
 
 class GuardedLoad:
@@ -125,7 +125,9 @@ def _watch(job: _Job, load: Load) -> None:
     if failed:
         supersede(job.parts)
         error = job.snapshot.errors[0] if job.snapshot.errors else "it failed on another rank"
-        log.warn(f"load not verified: the guard cannot read this job's state: {error}")
+        log.warn(
+            f"load not verified: the guard cannot read this job's state: {error}", kinds.STORAGE
+        )
     elif models and untrained:
         log.log_note("load not verified: no optimizer of Megatron's trains this model yet")
     elif models:

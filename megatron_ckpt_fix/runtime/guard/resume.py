@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import components, log, settings
+from .. import components, kinds, log, settings
 from ..collectives import broadcast_from_rank_0, gather_to_rank_0, rank
 from ..errors import Damaged
 from ..optimizer_view import slots_of, weights_of
@@ -157,15 +157,15 @@ def gather_and_judge(
     def judge() -> None:
         verdict = Verdict(saved, [each for each, _ in gathered], [Intent(*i) for _, i in gathered])
         if damage:
-            log.warn(f"resume not verified: {damage}")
+            log.warn(f"resume not verified: {damage}", kinds.STORAGE)
         if verdict.problems or verdict.errors:
-            log.warn(str(verdict))
+            log.warn(str(verdict), kinds.STATE if verdict.problems else kinds.STORAGE)
         elif not damage:
             log.log_note(str(verdict))
 
     # Plain values only, since a patched tree's classes have another module than the import's.
     gathered = gather_to_rank_0((snapshot.as_plain(), tuple(intent)))
-    if settings.strict():
+    if settings.strict_kinds():
         broadcast_from_rank_0(judge)
     elif gathered:
         judge()

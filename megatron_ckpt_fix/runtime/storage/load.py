@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 
+from .. import kinds
 from ..collectives import failing_together, rank
 from ..disk.checked_files import check_config, open_file
 from ..disk.journal import finish_interrupted_save
@@ -196,7 +197,7 @@ def _for_common_state(checkpoint: AnyPath) -> LoadContext:
     context = _joined(checkpoint) or LoadContext(checkpoint)
     if context.stored.lacks_sidecar:
         path = context.stored.folder / SIDECAR
-        warn(f"{path} is missing, so a file from another save would not be noticed")
+        warn(f"{path} is missing, so a file from another save would not be noticed", kinds.STORAGE)
     return context
 
 
@@ -258,7 +259,7 @@ def _warn_of_other_class() -> None:
 
 @functools.cache
 def _warn_once(problem: str) -> None:
-    warn(f"{problem}. {way_to_stock(FIX)}")
+    warn(f"{problem}. {way_to_stock(FIX)}", kinds.FIXES)
 
 
 def _is_in_old_format(stored: IndexedFolder) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .. import kinds
 from ..collectives import all_gather_nonempty, broadcast_from_rank_0, rank
 from ..disk import journal, permissions
 from ..disk.durable import sync
@@ -179,5 +180,6 @@ def _clear_leftovers(folder: Path) -> None:
 def _warn_of_writing_in_place(problem: str, remedy: str) -> None:
     warn(
         f"{problem}, so it is written in place, and a kill during the save would damage it. "
-        f"{remedy}, or accept it with MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place"
+        f"{remedy}, or accept it with MEGATRON_CKPT_FIX_DISABLE=save-overwrites-in-place",
+        kinds.STORAGE,
     )

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .. import kinds
 from ..disk.tracker import parse_tracker
 from ..disk.unfinished import names_in_folder
 from ..log import warn
@@ -34,16 +35,18 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
     if iterations:
         warn(
             f"{load} holds {iterations[-1]} but no {TRACKER}, so {outcome}. Write that file, or "
-            "remove the iteration if it is a first save that did not finish"
+            "remove the iteration if it is a first save that did not finish",
+            kinds.FRESH_START,
         )
     elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:
         refuse_unfinished(folder)
     elif re.fullmatch(r"iter_\d+", folder.name) and names:
         warn(
             f"{load} is one iteration's folder and has no tracker, so {outcome}. Load its parent "
-            "folder, and choose the iteration with ckpt_step"
+            "folder, and choose the iteration with ckpt_step",
+            kinds.FRESH_START,
         )
     # A first launch loads from where it will save.
     elif not save or os.path.realpath(load) != os.path.realpath(save):
         state = "holds no checkpoint" if os.path.exists(folder) else "does not exist"
-        warn(f"the load path {load} {state}, so {outcome}")
+        warn(f"the load path {load} {state}, so {outcome}", kinds.FRESH_START)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import kinds
 from ..collectives import all_gather_nonempty, failing_together
 from ..disk.pickle_scan import UNSEEN, names_in
 from ..disk.torch_zip import Archive
@@ -75,7 +76,7 @@ def _refused_in(archive: Archive, key: str) -> set[str]:
 def _warn_once(found: set[_Forecast]) -> None:
     for outcome in (_REFUSED, _REPLACED):
         if names := {name for each, name in found if each == outcome}:
-            warn(f"{outcome}, since it {complaint(names)}")
+            warn(f"{outcome}, since it {complaint(names)}", kinds.TRUST)
     _warned.update(found)
 
 

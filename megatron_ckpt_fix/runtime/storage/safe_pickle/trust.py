@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ... import settings
+from ... import kinds, settings
 from ...disk.allowlist import KNOWN, NESTING
 from ...disk.pickle_scan import UNSEEN
 from ...errors import CheckpointFixError, way_to_stock
@@ -62,7 +62,7 @@ def warn_of_placeholders(where: object, names: Set[str]) -> None:
     with _lock:
         if message not in _warned:
             _warned.add(message)
-            log_warning(message)
+            log_warning(message, kinds.TRUST)
 
 
 def complaint(names: Set[str], fix: str = "") -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import settings
+from ... import kinds, settings
 from ...disk.allowlist import GETATTR, NESTING, RESOLVE, dotted_name
 from ...disk.pickle_scan import UNSEEN, names_in
 from ...disk.stand_ins import stand_in_for, stands_for_name
@@ -89,7 +89,8 @@ class Unpickler(pickle.Unpickler):
         finally:  # These are in cycles, which would keep the tensors alive.
             self.memo.clear()
             self._stand_ins.clear()
-        if refused := restorer.refused | (restorer.replaced if settings.strict() else set()):
+        forbidden = restorer.replaced if settings.strict(kinds.TRUST) else set()
+        if refused := restorer.refused | forbidden:
             raise refusal(self.where, refused)
         return Loaded(value, restorer.replaced)
 
