@@ -1,6 +1,8 @@
 """Megatron-Bridge's `pretrain` on a tiny GPT. The one line that is ours is an import."""
 
 import argparse
+import ast
+import re
 from typing import Any
 
 import torch
@@ -86,4 +88,11 @@ def make_parser(description: str) -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    pretrain(configure(make_parser(__doc__).parse_args()), forward_step)
+    parser = make_parser(__doc__)
+    parser.add_argument("changes", nargs="*", metavar="SECTION.FIELD=VALUE", help="as in Python")
+    options = parser.parse_intermixed_args()
+    container = configure(options)
+    for change in options.changes:
+        section, field, value = re.split("[.=]", change, maxsplit=2)
+        setattr(getattr(container, section), field, ast.literal_eval(value))
+    pretrain(container, forward_step)

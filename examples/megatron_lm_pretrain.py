@@ -1,6 +1,7 @@
 """Megatron-LM's `pretrain` on a tiny GPT. The one line that is ours is an import.
 
 Takes Megatron-LM's own options, such as `--save DIR`, or `--load DIR --ckpt-step 3`.
+It trains on random tokens, unless it is given `--data-path` and `--split`.
 """
 
 import sys
@@ -9,6 +10,9 @@ from typing import Any
 
 import torch
 from megatron.core import __version__ as release
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.utils import get_blend_from_list
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -21,7 +25,7 @@ VOCABULARY, SEQUENCE = 128, 16
 DEFAULTS = f"""
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --bf16
     --seq-length {SEQUENCE} --max-position-embeddings {SEQUENCE}
-    --mock-data --tokenizer-type NullTokenizer --vocab-size {VOCABULARY - 1} --num-workers 0
+    --tokenizer-type NullTokenizer --vocab-size {VOCABULARY - 1} --num-workers 0
     --micro-batch-size 2 --global-batch-size 4 --train-iters 6 --save-interval 3 --log-interval 1
     --eval-iters 0 --eval-interval 100 --no-one-logger
     --use-distributed-optimizer --lr 1e-2 --lr-decay-style cosine --lr-warmup-iters 2
@@ -30,14 +34,29 @@ DEFAULTS = f"""
 """
 
 
-def datasets(sizes: list[int]) -> tuple[Any, None, None]:
+def datasets(sizes: list[int]) -> Any:
+    if (args := global_vars.get_args()).data_path:
+        config = GPTDatasetConfig(
+            random_seed=args.seed,
+            sequence_length=SEQUENCE,
+            blend=get_blend_from_list(args.data_path),
+            split=args.split,
+            tokenizer=global_vars.get_tokenizer(),
+            reset_position_ids=False,
+            reset_attention_mask=False,
+            eod_mask_loss=False,
+        )
+        return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
     generator = torch.Generator().manual_seed(0)
     samples = 2 * sizes[0]  # Real datasets too hold more than is asked for.
     return torch.randint(VOCABULARY, (samples, SEQUENCE + 1), generator=generator), None, None
 
 
-def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[Any, Callable[..., Any]]:
-    text = next(batches).cuda()
+def forward_step(batches: Iterator[Any], model: Any) -> tuple[Any, Callable[..., Any]]:
+    text = next(batches)
+    if isinstance(text, dict):
+        text = torch.cat([text["tokens"], text["labels"][:, -1:]], dim=1)
+    text = text.cuda()
     positions = torch.arange(SEQUENCE).expand(len(text), -1).cuda()
     future = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool).triu(1).cuda()
     return model(text[:, :-1], positions, future, labels=text[:, 1:].contiguous()), loss
@@ -49,14 +68,15 @@ def loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tens
 
 
 def build_model(pre_process: bool, post_process: bool, **_: Any) -> Any:
-    config = arguments.core_transformer_config_from_args(global_vars.get_args())
+    args = global_vars.get_args()
+    config = arguments.core_transformer_config_from_args(args)
     layers = get_gpt_layer_local_spec()
-    return GPTModel(config, layers, VOCABULARY, SEQUENCE, pre_process, post_process)
+    return GPTModel(config, layers, args.padded_vocab_size, SEQUENCE, pre_process, post_process)
 
 
 def main() -> None:
     """How much of the setup `pretrain` leaves to its caller changes with each release."""
-    sys.argv[1:1] = DEFAULTS.split()
+    sys.argv[1:1] = DEFAULTS.split() + ["--mock-data"] * ("--data-path" not in sys.argv)
     vars(datasets)["is_distributed"] = True  # Built on every rank, so no batch is broadcast.
     kind = ModelType.encoder_or_decoder
     if Version(release) < Version("0.18"):

@@ -44,6 +44,9 @@ IN_LOOPS = {
     "tracker-misread": ("0.17.1", "999"),
     "failed-load-exits-zero": ("0.17.1", "999"),
     "wrong-load-path-starts-fresh": ("0.17.1", "999"),
+    "guard-settings": ("0.17.1", "999"),
+    "guard-position": ("0.17.1", "999"),
+    "guard-data": ("0.17.1", "999"),
 }
 CORE_FIXES = [fix for fix in FIXES if fix.name not in IN_LOOPS]
 # The releases of Megatron-Bridge that need a fix: from, and until, which one.
@@ -57,6 +60,9 @@ IN_BRIDGE = {
     "failed-load-exits-zero": ("0", "999"),
     "wrong-load-path-starts-fresh": ("0", "999"),
     "save-overwrites-in-place": ("0", "999"),
+    "guard-settings": ("0", "999"),
+    "guard-position": ("0", "999"),
+    "guard-data": ("0", "999"),
 }
 IN_RESILIENCY = {"resiliency-worker-hangs": ("0.6.0", "999")}
 IN_TORCH = {"fsdp2-stale-state-dict"}

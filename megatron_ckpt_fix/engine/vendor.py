@@ -90,7 +90,8 @@ def _imported_by(origin: Path, module: str) -> list[str]:
     parents = module.split(".")[:-1]
     packages = [".".join([*parents[:depth], "__init__"]) for depth in range(len(parents) + 1)]
     named = _relative_imports(_read(origin, module).tree, ".".join(["origin", *parents]))
-    candidates = (name.partition(".")[2] for name in named)
+    modules = [name.partition(".")[2] for name in named]
+    candidates = [*modules, *(f"{name}.__init__" for name in modules if name)]
     return packages + [name for name in candidates if name and _file(origin, name).is_file()]
 
 

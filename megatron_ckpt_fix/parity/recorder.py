@@ -14,11 +14,11 @@ import torch.distributed as dist
 from ..runtime import components, optimizer_view
 from ..runtime.guard import participants
 from ..runtime.guard.fingerprints import Box, Sums, is_readable
-from ..runtime.guard.loop_progress import loop_progress
 from ..runtime.guard.optimizer_state import ParameterState, parameter_states
 from ..runtime.guard.random_streams import live_streams
 from ..runtime.optimizer_view import Slot
 from ..runtime.trees import leaves
+from .loop_iteration import completed_iterations
 from .trace import GRADIENTS, INPUTS, OUTPUTS, STAGES, STATE, UPDATE, Stages, Writer
 
 
@@ -112,8 +112,8 @@ class Recorder:
                     step.add(STATE, components.RNG, name, digest)
             yield
             _read_state(step, UPDATE, parts)
-            progress = loop_progress()
-            self._open().step(progress.iteration + 1 if progress else self.position, step.finish())
+            done = completed_iterations()
+            self._open().step(self.position if done is None else done + 1, step.finish())
         finally:
             self._is_updating = False
 

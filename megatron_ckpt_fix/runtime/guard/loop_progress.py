@@ -1,67 +1,88 @@
-"""How far Megatron-LM's or Megatron-Bridge's loop has come, if one of them is the caller.
+"""What Megatron-LM or Megatron-Bridge is doing, as the guard's edits of them have told it.
 
-It is read from their frames, so that no training step needs an edit.
+An edit keeps a `Loop` or a `Call` in a local variable, and this module refers to it only weakly.
+So it ends with that function, however the function ends, and no training step needs an edit.
 """
 
 import sys
-from collections.abc import Iterator
-from types import FrameType
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_LM, _BRIDGE = "megatron.training.", "megatron.bridge.training."
-# Options that move the position on purpose after a load.
-_MOVING = ("finetune", "override_ckpt_iteration", "iterations_to_skip")
+LOOP, SAVE, LOAD = "loop", "save", "load"
+RESUMED = "resumed"  # The options of the last job that Megatron's own function has loaded.
+
+# A patched Bridge, a patched core and the import each have a copy of this module.
+shared: dict[str, Any] = vars(sys).setdefault("_megatron_ckpt_fix_loops_1", {})
 
 
 class Progress(NamedTuple):
     iteration: int  # The number that are complete.
     samples: int | None
-    may_be_moved: bool
+    may_be_moved: bool  # An option moves the position on purpose after a load.
+
+
+@dataclass
+class Loop:
+    """Megatron's own `train`."""
+
+    options: Any  # Megatron-LM's `args`, or Bridge's `ConfigContainer`.
+    progress: Callable[[], Progress]
+    start: Progress
+    batches: Any  # The training data's iterator, or one for each virtual stage.
+    trains: bool = True
+
+
+@dataclass
+class Call:
+    """Megatron's own `save_checkpoint` or `load_checkpoint`, from any loop."""
+
+    options: Any
+    iteration: object = None
+
+
+def refer_to(holder: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(holder)
+    except TypeError:  # None, or options in a `SimpleNamespace`.
+        return lambda: holder
+
+
+def announce(role: str, holder: Any) -> Any:
+    shared[role] = refer_to(holder)
+    return holder
+
+
+def current(role: str) -> Any:
+    reference = shared.get(role)
+    return reference and reference()
 
 
 def loop_progress() -> Progress | None:
-    for module, frame in _loop_frames("train", "save_checkpoint"):
-        names = frame.f_locals
-        if module.startswith(_LM) and {"iteration", "args"} <= names.keys():
-            args, config = names["args"], names.get("cfg")
-            # 0.21.0 counts in its train state. 0.20.1 has one too, but does not keep it current.
-            counters = names.get("train_state") if _samples(args) is None else args
-            sections = (getattr(config, name, None) for name in ("train", "checkpoint"))
-            return Progress(names["iteration"], _samples(counters), _moves(args, *sections))
-        state: Any = names.get("global_state", names.get("state"))
-        if module.startswith(_BRIDGE) and hasattr(state, "train_state"):
-            counters = state.train_state
-            return Progress(counters.step, _samples(counters), _moves(state.cfg.train))
-    return None
+    """None unless Megatron's own loop runs: no other is bound to keep Megatron's counters."""
+    if not (loop := current(LOOP)):
+        return None
+    progress: Progress = loop.progress()
+    if (save := current(SAVE)) and isinstance(save.iteration, int):
+        return progress._replace(iteration=save.iteration)
+    return progress
 
 
 def position(iteration: object, resumed: bool = False) -> dict[str, int]:
-    """The loop's, or else the `iteration` of a state dict if that is a number."""
-    if not (progress := loop_progress()):
-        return {"iteration": iteration} if isinstance(iteration, int) else {}
-    if resumed and progress.may_be_moved:
+    """The loop's, or else the `iteration` of a state dict. What is unknown is left out."""
+    if progress := loop_progress():
+        if resumed and progress.may_be_moved:
+            return {}
+        samples = {} if progress.samples is None else {"samples": progress.samples}
+        return {"iteration": progress.iteration, **samples}
+    if resumed and current(RESUMED) is not None:
         return {}
-    samples = {} if progress.samples is None else {"samples": progress.samples}
-    return {"iteration": progress.iteration, **samples}
+    if not resumed and (save := current(SAVE)):
+        iteration = save.iteration or None  # A loop that does not count leaves it at 0.
+    return {"iteration": iteration} if isinstance(iteration, int) else {}
 
 
 def is_loop_loading() -> bool:
     """Then every rank is."""
-    return any(_loop_frames("load_checkpoint", "_load_checkpoint_from_path"))
-
-
-def _samples(counters: Any) -> int | None:
-    return getattr(counters, "consumed_train_samples", None)
-
-
-def _moves(*options: Any) -> bool:
-    return any(getattr(each, name, None) for each in options for name in _MOVING)
-
-
-def _loop_frames(*functions: str) -> Iterator[tuple[str, FrameType]]:
-    frame = sys._getframe().f_back
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name in functions and module.startswith((_LM, _BRIDGE)):
-            yield module, frame
-        frame = frame.f_back
+    return current(LOAD) is not None
