@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..runtime import collectives, kinds, log
+from ..runtime import collectives, kinds, log, report
 from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import AnyPath
@@ -48,7 +48,7 @@ def load(
     `extra` holds defaults for what the checkpoint lacks. The `keep` prefixes keep their current
     values. Tensors under the `grow` prefixes may be larger than the saved ones.
     """
-    doing = f"load {path}"
+    doing, timer = f"load {path}", report.Timer("load", "pytorch")
     with all_ranks_failing_together(doing):
         job = Job(model, optimizer, scheduler, scaler, data, helpers)
         if weights_only:
@@ -94,6 +94,7 @@ def load(
     with all_ranks_failing_together(f"{doing}, and the job is now partly loaded"):
         job.commit(pairing.objects)
         plan.restore_the_rest(has_optimizers=not owned)
+    timer.finish(checkpoint.path)
     if checkpoint.ranks:
         verify(
             job,

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
-from ..runtime import collectives
+from ..runtime import collectives, report
 from ..runtime.disk import pytorch_format
 from ..runtime.disk.durable import sync
 from ..runtime.disk.journal import finish_interrupted_save, remove_outdated
@@ -23,7 +23,7 @@ from ..runtime.paths import COMMON, CONFIG, INDEX, AnyPath, is_local
 from ..runtime.storage.leftovers import discarding_on_error
 from ..runtime.storage.save import StagedSave
 from ..runtime.storage.sealing import seal_files
-from ..runtime.storage.unknown_names import warn_of_untrusted_in_file
+from ..runtime.storage.unknown_names import warn_of_untrusted_state
 from ..runtime.trees import leaves
 from ..runtime.wording import some_of
 from . import _optimizers, _rank_state
@@ -59,7 +59,7 @@ def save(
     `layout` is "sharded", the default, or "full". The `frozen` prefixes are left out. `config` is
     stored as JSON, and `files` are copied: of a folder, its tokenizer's.
     """
-    doing = f"save to {path}"
+    doing, timer = f"save to {path}", report.Timer("save", "pytorch")
     with all_ranks_failing_together(doing):
         job = Job(model, optimizer, scheduler, scaler, data, helpers)
         folder, layout = _local_folder(path), _chosen_layout(layout, job)
@@ -70,7 +70,7 @@ def save(
         own["random"] = _rank_state.random_state()  # Only now: a loader may just have drawn.
         shared = _shared_files(job, left_out, extra)
         along = companions(model, layout == FULL, config, files) if collectives.rank() == 0 else {}
-        warn_of_untrusted_in_file([own, shared, state and _without_large(state)])
+        warn_of_untrusted_state([own, shared, state and _without_large(state)])
     _require_alike(folder, layout, weights, state)
     own["model"] = _rank_state.own_model_state(job, left_out)
 
@@ -99,6 +99,7 @@ def save(
     with explained(doing):
         staged.publish()
         collectives.broadcast_from_rank_0(lambda: _remove_leftovers(folder, older))
+    timer.finish(folder, asynchronous=False)
 
 
 def _local_folder(path: AnyPath) -> Path:

@@ -5,9 +5,11 @@ import datetime
 import errno
 import json
 import os
+import time
 
 from . import console, kinds, settings
 from .errors import CheckpointFixError
+from .paths import AnyPath, is_local
 
 VERSION = 1
 
@@ -17,7 +19,7 @@ _complaints: set[str] = set()
 def record(event: str, **fields: object) -> None:
     """Appends a line on rank 0. It never raises: monitoring must not stop a job."""
     try:
-        if console.is_first_rank() and (path := settings.report_file()):
+        if (path := settings.report_file()) and console.is_first_rank():
             now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
             line = {"version": VERSION, "time": now, "event": event, **fields}
             _append(path, f"{json.dumps(line, default=str)}\n".encode())
@@ -25,6 +27,18 @@ def record(event: str, **fields: object) -> None:
         if (value := os.environ.get(settings.REPORT, "")) not in _complaints:
             _complaints.add(value)
             console.show_warning(f"the report {value} will lack lines: {error}", kinds.STORAGE)
+
+
+class Timer:
+    """Made when a save or a load starts. One that fails is never finished, and has no line."""
+
+    def __init__(self, event: str, format: str) -> None:
+        self._event, self._format, self._start = event, format, time.monotonic()
+
+    def finish(self, path: AnyPath, **fields: object) -> None:
+        seconds = round(time.monotonic() - self._start, 3)
+        shown = os.path.abspath(path) if is_local(path) else str(path)
+        record(self._event, path=shown, format=self._format, seconds=seconds, **fields)
 
 
 def _append(path: str, line: bytes) -> None:

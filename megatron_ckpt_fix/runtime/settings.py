@@ -1,5 +1,6 @@
 """The `MEGATRON_CKPT_FIX_*` environment variables."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 
@@ -37,6 +38,11 @@ def report_file() -> str | None:
     """The absolute path of the report, if one is wanted."""
     if not (value := os.environ.get(REPORT, "").strip()) or value.lower() in _OFF:
         return None
+    return _checked_report_file(value)
+
+
+@functools.cache  # So that the file stays the same if the job changes its working folder.
+def _checked_report_file(value: str) -> str:
     path = os.path.abspath(os.path.expanduser(value))
     if value.lower() in _ON or "://" in value or value.endswith("/") or os.path.isdir(path):
         raise CheckpointFixError(

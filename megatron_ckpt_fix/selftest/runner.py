@@ -17,6 +17,7 @@ from .scenarios import Adam
 ENVIRONMENT = {
     settings.DISABLE: "all",  # Each rank applies its own variant.
     settings.TRACE: "",  # And keeps its own trace.
+    settings.REPORT: "",  # The user's monitoring is for real jobs.
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",

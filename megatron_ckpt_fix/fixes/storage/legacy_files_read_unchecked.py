@@ -19,6 +19,20 @@ def _optimizer_file(place: Place, statement: str) -> Edit:
     return _reading(place, statement, "filename", "filename, to_cpu=False")
 
 
+def _model_file() -> Edit:
+    """The load is reported where the tree tells it from a preview, by `rank0`."""
+    plain = _reading(
+        Place(LM, "_load_base_checkpoint"),
+        "state_dict = {}",
+        "checkpoint_name, map_location='cpu'",
+        "checkpoint_name",
+        inside="try: ...\nfinally: ...",
+    ).changes
+    code = "state_dict = read_legacy_checkpoint(checkpoint_name, rank0)"
+    uses = ("storage.single_files.read_legacy_checkpoint",)
+    return Edit.of(*(change._replace(code=code, uses=uses) for change in plain), *plain)
+
+
 FIX = Fix(
     name="legacy-files-read-unchecked",
     title="Verify checksums when loading legacy torch checkpoints",
@@ -32,13 +46,7 @@ FIX = Fix(
         ),
         _optimizer_file(Place(OPTIMIZER, "ChainedOptimizer.load_parameter_state"), "states = {}"),
         _optimizer_file(distributed_optimizer("load_parameter_state"), "state_dict = {}"),
-        _reading(
-            Place(LM, "_load_base_checkpoint"),
-            "state_dict = {}",
-            "checkpoint_name, map_location='cpu'",
-            "checkpoint_name",
-            inside="try: ...\nfinally: ...",
-        ),
+        _model_file(),
         Edit.of(
             Before(
                 Place(LM, "save_checkpoint"),

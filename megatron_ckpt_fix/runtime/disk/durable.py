@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..paths import SHARD, TEMPORARY, AnyPath, is_local
-from . import permissions
+from . import legacy_saves, permissions
 
 # How file systems say that they have no fsync, or none for folders.
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
@@ -31,9 +31,12 @@ def sync(path: AnyPath) -> None:
 
 def make_durable(checkpoint: AnyPath) -> None:
     """Syncs a folder, or a file's folder, apart from the shards, which the save has synced."""
-    if not (is_local(checkpoint) and os.path.exists(checkpoint)):
-        return
-    top = Path(checkpoint) if os.path.isdir(checkpoint) else Path(checkpoint).parent
+    if is_local(checkpoint) and os.path.exists(checkpoint):
+        _sync_tree(Path(checkpoint) if os.path.isdir(checkpoint) else Path(checkpoint).parent)
+    legacy_saves.note_sync(checkpoint)
+
+
+def _sync_tree(top: Path) -> None:
     for folder, folders, files in os.walk(top):
         folders[:] = [name for name in folders if not name.startswith(TEMPORARY)]
         for file in (Path(folder, name) for name in files if not SHARD.search(name)):

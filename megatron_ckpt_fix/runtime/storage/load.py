@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 
-from .. import kinds
+from .. import kinds, report
 from ..collectives import failing_together, rank
 from ..disk.checked_files import check_config, open_file
 from ..disk.journal import finish_interrupted_save
@@ -46,6 +46,9 @@ _Sharing = Callable[[], contextlib.AbstractContextManager[None]]
 _begun: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar("begun", default=None)
 _current: contextvars.ContextVar[LoadContext | None] = contextvars.ContextVar(
     "current", default=None
+)
+_report_end: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(
+    "report_end", default=None
 )
 _sharing: contextvars.ContextVar[_Sharing] = contextvars.ContextVar(
     "sharing", default=contextlib.nullcontext
@@ -122,6 +125,7 @@ def load_begun(
 ) -> Iterator[None]:
     """Around the read of the common state."""
     _begun.set(None)
+    _report_end.set(functools.partial(report.Timer("load", "torch_dist").finish, checkpoint))
     if not is_local(checkpoint):
         yield
         return
@@ -143,6 +147,8 @@ def refusals_shared(strategy: Any, validating: bool, group: Any = None) -> Itera
     try:
         with load_continued(), _setting(_sharing, _sharing_for(strategy, validating, group)):
             yield
+        if report_end := _report_end.get():
+            report_end()
     except CheckpointException as wrapped:
         for error, _ in wrapped.failures.values():
             if isinstance(error, CheckpointFixError):
@@ -150,6 +156,7 @@ def refusals_shared(strategy: Any, validating: bool, group: Any = None) -> Itera
         raise
     finally:
         _begun.set(None)
+        _report_end.set(None)
 
 
 def refuse_damaged_config(checkpoint: AnyPath) -> None:

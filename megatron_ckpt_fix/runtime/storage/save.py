@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import kinds
+from .. import kinds, report
 from ..collectives import all_gather_nonempty, broadcast_from_rank_0, rank
 from ..disk import journal, permissions
 from ..disk.durable import sync
@@ -43,7 +43,8 @@ _in_background: "weakref.WeakSet[StagedSave]" = weakref.WeakSet()
 class StagedSave:
     """Every rank makes one, writes to `folder`, and publishes.
 
-    `or_in_place` is for Megatron's saves, which can fall back on what stock does.
+    `or_in_place` is for Megatron's saves, which can fall back on what stock does. Only those are
+    reported from here.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class StagedSave:
     ) -> None:
         self.folder, self._has_index = checkpoint, has_index
         self._checkpoint, self._or_in_place = checkpoint, or_in_place
+        self._timer = report.Timer("save", backend)
+        self._is_asynchronous = False
         self._staging: Path | None = None
         self._number = next(_numbers)
         self._superseded = False
@@ -79,10 +82,12 @@ class StagedSave:
             _warn_of_writing_in_place(problem, "Save to a shared file system")
 
     def publish_after(self, request: Any) -> None:
+        self._is_asynchronous = True
         if self._staging:
             _in_background.add(self)
             discarding = discarding_on_error(self._staging)
-            request.finalize_fns[:] = [*map(discarding, request.finalize_fns), self.publish]
+            request.finalize_fns[:] = map(discarding, list(request.finalize_fns))
+        request.finalize_fns.append(self.publish)
 
     def publish(self) -> None:
         if staging := self._staging:
@@ -91,6 +96,8 @@ class StagedSave:
                 # Megatron's writers sync before they flush their buffers.
                 write_and_all_gather_errors(lambda: _sync_all(staging, names), self._explain)
             write_on_rank_0_and_broadcast(lambda: self._commit(staging), self._explain)
+        if self._or_in_place:
+            self._timer.finish(self._checkpoint, asynchronous=self._is_asynchronous)
 
     def _begin(self, folder: Path) -> str | None:
         """Gives the staging folder's name, or None if the old files have to be written into."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import report
 from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, way_to_stock
 from ..paths import AnyPath, is_local
@@ -42,6 +43,15 @@ def read_torch_file(path: Any, to_cpu: bool = True) -> Any:
     """
     with _in_the_name_of("legacy-files-read-unchecked", path):
         return _read(path, to_cpu, placeholders=to_cpu)
+
+
+def read_legacy_checkpoint(path: AnyPath, is_preview: bool) -> Any:
+    """Before a load, Megatron-LM may read rank 0's file just for its format or arguments."""
+    timer = report.Timer("load", "torch")
+    state = read_torch_file(path)
+    if not is_preview:
+        timer.finish(os.path.dirname(os.path.dirname(path)))
+    return state
 
 
 def read_train_state_file(path: AnyPath, read_remote: Callable[..., Any] = torch.load) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch.distributed as dist
 
 from .. import kinds
 from ..collectives import all_gather_nonempty, failing_together
+from ..disk import legacy_saves
 from ..disk.pickle_scan import UNSEEN, names_in
 from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError
-from ..log import warn
+from ..log import log_warning, warn
 from ..paths import COMMON, COMMON_KEY
 from ..trees import OF_MEGATRON, leaves
 from .indexed_folder import IndexedFolder
@@ -58,8 +60,13 @@ def warn_of_untrusted(sharded: Any, common: Any) -> None:
 
 
 def warn_of_untrusted_in_file(state: Any) -> None:
-    """For the legacy format, which only some ranks write."""
-    _warn_once(_foreseen(state, extra_states(state), placeholders=True) - _warned)
+    """For the legacy format. It never raises, since only some ranks write and so call it."""
+    legacy_saves.note_start()
+    warn_of_untrusted_state(state, log_warning)
+
+
+def warn_of_untrusted_state(state: Any, say: Callable[[str, str], None] = warn) -> None:
+    _warn_once(_foreseen(state, extra_states(state), placeholders=True) - _warned, say)
 
 
 def _refused_in(archive: Archive, key: str) -> set[str]:
@@ -73,10 +80,10 @@ def _refused_in(archive: Archive, key: str) -> set[str]:
     return untrusted(names_in_extra_state(value)) if is_extra else set()
 
 
-def _warn_once(found: set[_Forecast]) -> None:
+def _warn_once(found: set[_Forecast], say: Callable[[str, str], None] = warn) -> None:
     for outcome in (_REFUSED, _REPLACED):
         if names := {name for each, name in found if each == outcome}:
-            warn(f"{outcome}, since it {complaint(names)}", kinds.TRUST)
+            say(f"{outcome}, since it {complaint(names)}", kinds.TRUST)
     _warned.update(found)
 
 

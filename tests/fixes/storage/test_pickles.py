@@ -242,7 +242,7 @@ def test_other_loads_in_the_process_are_not_affected(seen):
 def test_saving_an_unknown_class_warns_once(seen):
     stock, (strict, kept, (warning,)) = seen["warnings_at_save"]
     assert stock[2] == []
-    assert warning.endswith(f"ALLOW={NAME},{OTHER}")
+    assert warning.endswith(f"ALLOW={NAME},{OTHER} [trust]")
     assert strict.startswith("refused") and kept == "old"
 
 

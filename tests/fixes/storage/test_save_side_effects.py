@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import json
 import multiprocessing.util
 import os
 import resource
@@ -260,6 +261,25 @@ def strict_mode_refuses():
     return refused, hidden(folder)
 
 
+def reported():
+    import toy
+
+    folder, file = new_folder(), Path(new_folder(), "report.jsonl")
+    file.parent.mkdir(exist_ok=True)
+    with mock.patch.dict(os.environ, MEGATRON_CKPT_FIX_REPORT=str(file)):
+        toy.save(folder, toy.OLD)
+        toy.load(folder)
+        toy.save(folder, toy.NEW, "async")
+        toy.error_of(lambda: toy.load(file.parent))
+    dist.barrier()
+    lines = map(json.loads, file.read_text().splitlines() if file.exists() else [])
+    return [
+        (each["event"], each.get("asynchronous"), each["path"] == str(folder))
+        for each in lines
+        if each["event"] in ("save", "load")
+    ]
+
+
 @pytest.fixture(scope="module")
 def seen(resiliency):
     with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders shut other users out.
@@ -311,3 +331,8 @@ def test_a_failed_save_leaves_nothing_behind(seen):
     assert found == dict.fromkeys(found, [True, []])  # noqa: RUF024
     assert (len(found), outcome) == (10, "old")
     assert seen["strict_mode_refuses"][1] == [True, []]
+
+
+def test_each_save_and_load_that_succeeds_is_reported_once(seen):
+    expected = [["save", False, True], ["load", None, True], ["save", True, True]]
+    assert seen["reported"] == ([], expected)

@@ -239,7 +239,7 @@ def test_plain_data_is_no_payload():
 def test_saving_an_unknown_class_to_a_legacy_file_warns(caplog, monkeypatch):
     monkeypatch.setattr("megatron_ckpt_fix.runtime.storage.unknown_names._warned", set())
     warn_of_untrusted_in_file({"model": {"w": BASE}, "optimizer": fractions.Fraction(1, 2)})
-    assert caplog.text.strip().endswith("ALLOW=fractions.Fraction")
+    assert caplog.text.strip().endswith("ALLOW=fractions.Fraction [trust]")
 
 
 @pytest.mark.parametrize(("protocol", "is_inspected"), [(2, True), (4, False)])

@@ -277,7 +277,7 @@ def test_a_placeholder_is_saved_as_what_it_replaces(protocol, caplog, monkeypatc
     for _ in range(2):
         content = saved(loaded(content))
     (warning,) = caplog.messages
-    monkeypatch.setenv(settings.ALLOW, warning.partition("ALLOW=")[2])
+    monkeypatch.setenv(settings.ALLOW, warning.partition("ALLOW=")[2].split()[0])
     ours = load_archive(Archive(io.BytesIO(content), len(content)))
     for args in (ours["args"], torch.load(io.BytesIO(content), weights_only=False)["args"]):
         assert (args.thing.value, args.share * 3, args.act(2)) == (Plain(Word.YES), 1, 3)
@@ -307,8 +307,10 @@ def test_the_warning_at_a_save_is_what_the_load_does(caplog):
     unknown_names.warn_of_untrusted_in_file({"args": Unknown()})
     unknown_names.warn_of_untrusted_in_file({"data": [Table(), Plain()]})
     replaced, refusal = caplog.messages
-    assert "will put placeholders" in replaced and replaced.endswith(f"ALLOW={__name__}.Unknown")
-    assert "will refuse" in refusal and refusal.endswith(f"ALLOW={__name__}.Table")
+    assert "will put placeholders" in replaced and replaced.endswith(
+        f"ALLOW={__name__}.Unknown [trust]"
+    )
+    assert "will refuse" in refusal and refusal.endswith(f"ALLOW={__name__}.Table [trust]")
 
 
 def test_threads_load_at_once_and_warn_once(caplog):

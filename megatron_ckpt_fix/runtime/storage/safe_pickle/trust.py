@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ... import kinds, settings
+from ... import kinds, report, settings
 from ...disk.allowlist import KNOWN, NESTING
 from ...disk.pickle_scan import UNSEEN
 from ...errors import CheckpointFixError, way_to_stock
@@ -49,7 +49,8 @@ def untrusted(names: Iterable[str]) -> set[str]:
 
 
 def refusal(where: object, names: Set[str], fix: str = "checkpoint-read-unchecked") -> Untrusted:
-    error = Untrusted(f"{where} was not loaded, since it {complaint(names, fix)}")
+    kind = f" [{kinds.TRUST}]" if settings.strict(kinds.TRUST) else ""
+    error = Untrusted(f"{where} was not loaded, since it {complaint(names, fix)}{kind}")
     error.names = frozenset(names)
     return error
 
@@ -59,6 +60,9 @@ def warn_of_placeholders(where: object, names: Set[str]) -> None:
     if not names:
         return
     message = f"{where} has placeholders in its arguments or configs, since it {complaint(names)}"
+    if settings.strict(kinds.TRUST):  # Raised as a refusal, which the load completes and shares.
+        report.record("warning", kind=kinds.TRUST, message=message, raised=True)
+        raise refusal(where, names)
     with _lock:
         if message not in _warned:
             _warned.add(message)

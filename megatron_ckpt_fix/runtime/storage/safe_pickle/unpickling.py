@@ -89,9 +89,9 @@ class Unpickler(pickle.Unpickler):
         finally:  # These are in cycles, which would keep the tensors alive.
             self.memo.clear()
             self._stand_ins.clear()
-        forbidden = restorer.replaced if settings.strict(kinds.TRUST) else set()
-        if refused := restorer.refused | forbidden:
-            raise refusal(self.where, refused)
+        if restorer.refused:
+            forbidden = restorer.replaced if settings.strict(kinds.TRUST) else set()
+            raise refusal(self.where, restorer.refused | forbidden)
         return Loaded(value, restorer.replaced)
 
     def _stand_in(self, module: str, name: str) -> Any:
