@@ -10,10 +10,11 @@ from torch.distributed.tensor import DTensor
 from .._activation import is_enabled
 from ..runtime import collectives, components, kinds, log, optimizer_view
 from ..runtime.guard import record_file
-from ..runtime.guard.hooks import store_record
+from ..runtime.guard.announcing import Evidence, gather_and_judge, origin_of
 from ..runtime.guard.optimizer_state import ParameterState, parameter_states
+from ..runtime.guard.participants import label_of
 from ..runtime.guard.random_streams import live_streams
-from ..runtime.guard.resume import gather_and_judge, read_record
+from ..runtime.guard.saving import store_record
 from ..runtime.guard.snapshot import Snapshot
 from ..runtime.guard.verdict import Intent
 from ..runtime.paths import COMMON
@@ -48,7 +49,8 @@ def verify(
         snapshot = _snapshot_of(job, changed)
         if saved_data and job.optimizers and job.data is None:
             snapshot.leave_out("data position", "not loaded")
-        gather_and_judge(snapshot, intent, *read_record(folder))
+        origin = origin_of(folder, label_of([job.model]))
+        gather_and_judge([Evidence(origin, snapshot, intent)])
 
 
 def _snapshot_of(job: Job, changed: Collection[str]) -> Snapshot:

@@ -243,10 +243,12 @@ def intents():
     seen["damaged"] = resumed(job, "damaged")
     load(job, "stock")
     seen["second load"] = resumed(job, "plain")
+    job.scheduler.num_steps, job.scheduler.max_lr = 2, 0.5  # A new rate, at the saved count.
     with mock.patch.object(job, "scheduler", mock.Mock(state_dict=dict)):  # Leaves it out.
         seen["no scheduler"] = resumed(
             job, "plain", lambda job: job.optimizer.param_groups[0].update(lr=0.5)
         )
+    job.scheduler.max_lr = 1e-2
 
     job.scenario = dataclasses.replace(PLAIN, weights_only=True)
     seen["weights only"] = resumed(job, "plain", random=False)

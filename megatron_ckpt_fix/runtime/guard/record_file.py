@@ -1,8 +1,10 @@
 """`ckpt_guard.json`: the fingerprints of all ranks' live state, merged, as it was at the save."""
 
+import contextlib
 import json
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -10,6 +12,7 @@ from ..disk import sidecar
 from ..disk.durable import replacing
 from ..errors import Damaged, require_version
 from ..paths import GUARD, is_plain_name
+from . import same_run
 
 _VERSION = 1
 Record = dict[str, Any]
@@ -24,6 +27,9 @@ class PlainSnapshot(TypedDict):
     kinds: dict[tuple[str, str], str]  # Each tensor's shape and dtype.
     facts: dict[tuple[str, str], list[str]]
     random: dict[str, list[str]]
+    unsaved_random: dict[str, list[str]]  # At a save: the streams that it does not hold.
+    drawn: set[str]
+    run: dict[str, Any]
     flaws: dict[str, list[str]]
     unread: set[tuple[str, str]]
     left_out: dict[str, str]
@@ -33,21 +39,25 @@ class PlainSnapshot(TypedDict):
 def merge(snapshots: list[PlainSnapshot]) -> Record:
     """Takes one snapshot for each rank, in the order of the ranks."""
     facts: dict[tuple[str, str], set[str]] = defaultdict(set)
-    streams: dict[str, list[Any]] = {}
-    for rank, snapshot in enumerate(snapshots):
+    for snapshot in snapshots:
         for key, names in snapshot["facts"].items():
             facts[key].update(names)
-        for stream, digests in snapshot["random"].items():
-            streams.setdefault(stream, [[]] * len(snapshots))[rank] = digests
     return {
         "ranks": len(snapshots),
         "layout": _checksum([snapshot["coordinates"] for snapshot in snapshots]),
         "setup": sorted(set().union(*(snapshot["setup"] for snapshot in snapshots))),
         "tensors": _merged_tensors(snapshots),
         "facts": [[kind, json.loads(text), sorted(names)] for (kind, text), names in facts.items()],
-        "random": streams,
+        "random": _by_stream([snapshot["random"] for snapshot in snapshots]),
+        "unsaved_random": _by_stream([snapshot["unsaved_random"] for snapshot in snapshots]),
+        "run": same_run.merge([snapshot["run"] for snapshot in snapshots]),
         "errors": sorted({error for snapshot in snapshots for error in snapshot["errors"]}),
     }
+
+
+def _by_stream(ranks: list[dict[str, list[str]]]) -> dict[str, list[list[str]]]:
+    names = dict.fromkeys(name for streams in ranks for name in streams)
+    return {name: [streams.get(name, []) for streams in ranks] for name in names}
 
 
 def _merged_tensors(snapshots: list[PlainSnapshot]) -> dict[str, dict[str, list[str]]]:
@@ -71,11 +81,19 @@ def _merged_tensors(snapshots: list[PlainSnapshot]) -> dict[str, dict[str, list[
     return dict(tensors)
 
 
+def encode(record: Record) -> str:
+    return json.dumps({"version": _VERSION, "crc32": _checksum(record), "record": record})
+
+
+def decode(text: str | bytes, source: object) -> Record:
+    with _as_damage(source):
+        return _checked(text, source)
+
+
 def write(folder: Path, witness: Path, record: Record) -> None:
     """`witness` is a file of the same save, which any later save would replace."""
     path = witness.relative_to(folder).as_posix()
-    record = record | {"witness": [path, sidecar.describe(witness)]}
-    text = json.dumps({"version": _VERSION, "crc32": _checksum(record), "record": record})
+    text = encode(record | {"witness": [path, sidecar.describe(witness)]})
     with replacing(folder / GUARD, follow_link=False) as temporary:
         Path(temporary).write_text(text)
 
@@ -85,21 +103,30 @@ def read(folder: Path) -> Record | None:
     path = folder / GUARD
     if not path.exists():
         return None
-    try:
-        found = json.loads(path.read_bytes())
-        require_version(found["version"], _VERSION, path, Damaged)
-        record: Record = found["record"]
-        if found["crc32"] != _checksum(record):
-            raise ValueError("it fails its CRC-32")
+    with _as_damage(path, ". It holds only fingerprints, so you may remove it"):
+        record = _checked(path.read_bytes(), path)
         name, description = record["witness"]
         if not all(map(is_plain_name, name.split("/"))):
             raise ValueError("it names a file outside its folder")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Damaged(
-            f"{path} is damaged ({error!r}). It holds only fingerprints, so you may remove it"
-        ) from None
     is_current = (folder / name).is_file() and sidecar.describe(folder / name) == description
     return record if is_current else None
+
+
+def _checked(text: str | bytes, source: object) -> Record:
+    found = json.loads(text)
+    require_version(found["version"], _VERSION, source, Damaged)
+    record: Record = found["record"]
+    if found["crc32"] != _checksum(record):
+        raise ValueError("it fails its CRC-32")
+    return record
+
+
+@contextlib.contextmanager
+def _as_damage(source: object, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(f"{source} is damaged ({error!r}){advice}") from None
 
 
 def _checksum(value: Any) -> str:

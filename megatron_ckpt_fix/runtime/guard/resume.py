@@ -1,171 +1,268 @@
-"""Watches a job from its load to its first update, and then leaves no hook behind.
+"""Follows a model from its loads to its first update, and then leaves no hook behind.
 
-Each rank fingerprints its weights at its own first forward pass. The ranks compare only at the
-update, since a collective in a forward pass would stop a pipeline.
+Each rank fingerprints its weights at its own first forward pass with gradients. The ranks compare
+only at the update, since a collective in a forward pass would stop a pipeline.
 """
 
-import contextlib
-import functools
+import os
 import weakref
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .. import components, kinds, log, settings
-from ..collectives import broadcast_from_rank_0, gather_to_rank_0, rank
-from ..errors import Damaged
+from .. import components
+from ..collectives import rank
 from ..optimizer_view import slots_of, weights_of
-from ..paths import AnyPath, is_local
-from . import participants, record_file
-from .loop_progress import position
+from . import participants, same_run
+from .announcing import Evidence, Origin, announce_unverified, gather_and_judge
+from .comparison.findings import same_layout
+from .contents import Contents
+from .loop_progress import announce, current, position
 from .random_streams import live_streams
+from .requests import Delivery
 from .snapshot import Snapshot
-from .verdict import Intent, Verdict
+from .verdict import Intent, subject_of, unguarded
+from .watching import Hooks
 
 _BOUNDS = ("max_lr", "min_lr")
-_waiting: "weakref.WeakSet[Resume]" = weakref.WeakSet()  # Their hooks keep them alive.
+_LATEST = "resume"  # Its role among the things that all copies of these modules share.
+_MOST_LOADS = 8  # Of weights alone, into one model. Each costs a pass over the weights.
 
 
 class Load(NamedTuple):
-    folder: AnyPath
+    origin: Origin
+    contents: Contents
     has_optimizer: bool
     has_streams: bool
     iteration: object
+    delivery: Delivery
+
+
+# Their hooks keep them alive.
+_waiting: "weakref.WeakValueDictionary[int, Resume]" = weakref.WeakValueDictionary()
+# The random streams belong to the process, so the last load of them counts for every model.
+_streams: Origin | None = None
 
 
 class Resume:
-    def __init__(
-        self, snapshot: Snapshot, models: list[torch.nn.Module], parts: list[Any], load: Load
-    ) -> None:
-        self._snapshot, self._models, self._parts, self._load = snapshot, models, parts, load
-        self._hooks = contextlib.ExitStack()
-        for earlier in list(_waiting):
-            if any(part in parts for part in earlier._parts):
-                earlier._hooks.close()
-        self._has_begun = self._scheduler_loaded = self._overrides = self.is_superseded = False
-        self._saved = read_record(load.folder)  # Now, before a later save removes it.
-        with snapshot.reading():
-            self._names = {id(tensor): name for name, tensor in weights_of(models).items()}
+    def __init__(self, contents: Contents) -> None:
+        self._parts = contents.parts
+        self._models: list[torch.nn.Module] = []
+        self._loads: list[Load] = []
+        self._hooks = Hooks()
+        self._watcher = Snapshot([], {})  # It has the streams that were seen, and any error.
+        self._snapshots: list[Snapshot] = []  # One for each of `_judged`.
+        self._has_run = self._has_trained = self._scheduler_loaded = self._overrides = False
+        self._names: dict[int, str] = {}
+        self._last_words: weakref.finalize[..., Resume] | None = None
+        self.streams = _streams
+        self.optimizer_replaced = self.weights_replaced = False
+        with self._watcher.reading():
             self._configured = self._bounds()
-            if (scheduler := participants.scheduler_of(parts)) is not None:
-                self._before(scheduler, "load_state_dict", self._note_scheduler)
-        for part in parts:
-            self._before(part, "zero_grad", self._look_at_streams)
-            self._before(part, "prepare_grads", self._compare)
-        for model in models:
-            hook = torch.compiler.disable(lambda module, _: self._begin(module))
-            self._hooks.enter_context(model.register_forward_pre_hook(hook))
-        _waiting.add(self)
-        self._hooks.callback(_waiting.discard, self)
+            if (scheduler := participants.scheduler_of(self._parts)) is not None:
+                self._hooks.before_call(scheduler, "load_state_dict", self._note_scheduler)
+        for part in self._parts:
+            self._hooks.before_call(part, "zero_grad", self._look_at_streams)
+            self._hooks.before_call(part, "prepare_grads", self.conclude)
 
-    def _before(self, owner: Any, method: str, action: Callable[[], None]) -> None:
-        own, original = vars(owner).get(method), getattr(owner, method)
+    @property
+    def has_optimizer(self) -> bool:
+        return any(load.has_optimizer for load in self._loads)
 
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if self in _waiting:  # Another's wrapper may still hold this one.
-                action()
-            return original(*args, **kwargs)
+    def is_about(self, contents: Contents) -> bool:
+        """A rank may hold no part of a model, as with an adapter on other pipeline stages."""
+        if self._models and contents.models:
+            return any(model in self._models for model in contents.models)
+        return any(part in self._parts for part in contents.parts)
 
-        def restore() -> None:
-            if vars(owner).get(method) is not watched:
-                return
-            if own:
-                setattr(owner, method, own)
-            else:
-                delattr(owner, method)
+    def add(self, load: Load) -> None:
+        self._loads.append(load)
+        later = [each for each in self._loads[1:] if not each.has_optimizer]
+        if len(later) > _MOST_LOADS:
+            self._loads = [each for each in self._loads if each is not later[0]]
+        self._snapshots, self._has_trained = [], False
+        for model in load.contents.models:
+            if model not in self._models:
+                self._models.append(model)
+                self._hooks.before_forward(model, self._before_forward)
+        with self._watcher.reading():
+            self._names |= {id(t): name for name, t in weights_of(load.contents.models).items()}
+        self._prepare_last_words(self._judged[-1])
 
-        setattr(owner, method, watched)
-        self._hooks.callback(restore)
+    def expect_streams(self, origin: Origin) -> None:
+        if not self._has_trained:
+            self.streams, self._watcher.random, self._has_run = origin, {}, False
+
+    def close(self) -> None:
+        _waiting.pop(id(self), None)
+        self._hooks.close()
+        if self._last_words:
+            self._last_words.detach()
+
+    def conclude(self, has_trained: bool = True) -> None:
+        """Every rank must call it."""
+        self.close()
+        if not self._snapshots:
+            self._read(is_late=has_trained or self._has_run)
+        first = self._snapshots[0]
+        with first.reading():
+            seen = self._watcher.random
+            first.drawn = {n for n, now in live_streams().items() if now not in seen.get(n, [now])}
+            first.check_sharing(self._parts)
+            if self.has_optimizer:
+                first.add_optimizer_state(self._parts)
+            elif has_trained:
+                first.check_masters(self._parts)
+        got = set().union(*(load.delivery.got for load in self._loads))
+        for load in self._loads:
+            keys = [key for key, tensor in load.delivery.lacking.items() if tensor not in got]
+            first.add_lacking(load.origin.checkpoint, keys)
+        pairs = zip(self._judged, self._snapshots, strict=True)
+        gather_and_judge([self._evidence(load, snapshot) for load, snapshot in pairs])
+
+    def conclude_without_training(self) -> None:
+        if id(self) in _waiting:
+            self._look_at_streams()
+            self.conclude(has_trained=False)
+
+    @property
+    def _judged(self) -> list[Load]:
+        """The record beside the optimizer's state knows the weights that belong to it."""
+        return [load for load in self._loads if load.has_optimizer] or self._loads
+
+    def _evidence(self, load: Load, snapshot: Snapshot) -> Evidence:
+        snapshot.random = self._watcher.random
+        snapshot.errors += self._watcher.errors
+        origin, record = load.origin, load.origin.record
+        streams = self.streams if load.has_optimizer else None
+        if record and streams and streams.record and same_layout(record, streams.record):
+            of_streams = {key: streams.record.get(key, {}) for key in ("random", "unsaved_random")}
+            origin = origin._replace(record=record | of_streams)
+        intent = Intent(
+            optimizer=load.has_optimizer,
+            scheduler=self._scheduler_loaded,
+            random=streams is not None,
+            overrides=self._overrides,
+            optimizer_replaced=self.optimizer_replaced,
+            weights_replaced=self.weights_replaced,
+        )
+        return Evidence(origin, snapshot, intent)
+
+    def _prepare_last_words(self, load: Load) -> None:
+        if self._last_words:
+            self._last_words.detach()
+        if rank() == 0:
+            about = load.origin, load.has_optimizer, os.getpid()
+            self._last_words = weakref.finalize(self, _tell_of_no_update, *about)
 
     def _note_scheduler(self) -> None:
         self._scheduler_loaded = True
 
     def _look_at_streams(self) -> None:
-        """A step may draw for its batch before the model runs, so each sign of one gets a look."""
-        if not self._has_begun:
-            with self._snapshot.reading():
-                for name, digest in live_streams().items():
-                    self._snapshot.random.setdefault(name, []).append(digest)
+        """A step may draw for its batch before the model runs, so each sign of one gets a look.
 
-    def _begin(self, module: torch.nn.Module) -> None:
-        if module in self._models:  # A deep copy of the model has the hook too.
-            self._look_at_streams()
-            self._read_model_and_settings()
-
-    def _read_model_and_settings(self, is_late: bool = False) -> None:
-        if self._has_begun:
+        It counts for every model that waits, since the first of them to train draws for itself.
+        """
+        global _streams
+        if self._has_trained:
             return
-        self._has_begun, snapshot = True, self._snapshot
-        with snapshot.reading():
-            snapshot.add_weights(is_late)
-            snapshot.check_attachment(self._parts, self._names)
-            scheduler = participants.scheduler_of(self._parts)
-            self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
-            snapshot.add_settings(self._parts if self._load.has_optimizer else [], scheduler)
-            if self._load.has_optimizer:
-                snapshot.add_fact(components.POSITION, position(self._load.iteration, resumed=True))
-            if self._overrides:
-                self._check_bounds()
+        _streams = None
+        with self._watcher.reading():
+            for name, digest in live_streams().items():
+                for each in {self, *_waiting.values()}:
+                    if digest not in (seen := each._watcher.random.setdefault(name, [])):
+                        seen.append(digest)
 
-    def _bounds(self) -> dict[int, list[Any]]:
+    def _before_forward(self, model: torch.nn.Module) -> None:
+        """A pass without gradients may be a reference's, whose weights are swapped in."""
+        if self._has_trained:
+            return
+        has_gradients = torch.is_grad_enabled()
+        # A loop may train in eval mode, but a pass in training mode is the surer sign.
+        is_step = has_gradients and (model.training or not self._snapshots)
+        if is_step or not self._has_run:
+            self._look_at_streams()
+        if is_step:
+            self._read()
+        self._has_run, self._has_trained = True, has_gradients and model.training
+
+    def _read(self, is_late: bool = False) -> None:
+        self._snapshots = [load.contents.new_snapshot() for load in self._judged]
+        for load, snapshot in zip(self._judged, self._snapshots, strict=True):
+            with snapshot.reading():
+                snapshot.add_weights(is_late, only=_weights_to_compare(load))
+                scheduler = participants.scheduler_of(self._parts)
+                self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
+                snapshot.add_settings(self._parts if load.has_optimizer else [], scheduler)
+                if load.has_optimizer:
+                    snapshot.add_fact(components.POSITION, position(load.iteration, resumed=True))
+                    snapshot.run = same_run.describe(resumed=True)
+        with self._snapshots[0].reading():
+            self._snapshots[0].check_attachment(self._parts, self._names, self._models)
+            if self._overrides:
+                self._check_bounds(self._snapshots[0])
+
+    def _bounds(self) -> dict[int, list[object]]:
         slots = (slot for part in self._parts for slot in slots_of(part))
         return {id(slot.param): [slot.group.get(name) for name in _BOUNDS] for slot in slots}
 
-    def _check_bounds(self) -> None:
+    def _check_bounds(self, snapshot: Snapshot) -> None:
         for param, bounds in self._bounds().items():
             for name, now, wanted in zip(_BOUNDS, bounds, self._configured[param], strict=True):
                 if wanted is not None and now != wanted and param in self._names:
                     flaw = f"{components.RATES}: {name} is {now}, not the configured {wanted}"
-                    self._snapshot.add_flaw(flaw, self._names[param])
-
-    def _compare(self) -> None:
-        self._hooks.close()
-        self._read_model_and_settings(is_late=True)
-        snapshot, load = self._snapshot, self._load
-        with snapshot.reading():
-            snapshot.check_sharing(self._parts)
-            if load.has_optimizer:
-                snapshot.add_optimizer_state(self._parts)
-            else:
-                snapshot.check_masters(self._parts)
-        intent = load.has_optimizer, self._scheduler_loaded, load.has_streams, self._overrides
-        gather_and_judge(snapshot, Intent(*intent, self.is_superseded), *self._saved)
+                    snapshot.add_flaw(flaw, self._names[param])
 
 
-def supersede(parts: list[Any]) -> None:
-    """They go on watching, since the other ranks may not know of it."""
-    for earlier in _waiting:
-        earlier.is_superseded |= any(part in parts for part in earlier._parts)
+def watch(load: Load) -> None:
+    """A second resume of a model replaces the first. A load of weights alone adds to it."""
+    global _streams
+    resume = next((each for each in _waiting.values() if each.is_about(load.contents)), None)
+    if resume and resume.has_optimizer and load.has_optimizer:
+        resume.close()
+        if any(_streams is each.origin for each in resume._loads):
+            _streams = None
+        resume = None
+    resume = resume or Resume(load.contents)
+    _waiting[id(resume)] = resume
+    announce(_LATEST, resume).add(load)
+    if load.has_optimizer and load.has_streams:
+        note_streams(load)
 
 
-def read_record(folder: AnyPath) -> tuple[record_file.Record | None, str]:
-    """On rank 0: the record, or what is wrong with it."""
-    try:
-        return record_file.read(Path(folder)) if rank() == 0 and is_local(folder) else None, ""
-    except (Damaged, OSError) as error:
-        return None, str(error)
+def note_streams(load: Load) -> None:
+    global _streams
+    _streams = load.origin
+    for resume in _waiting.values():
+        resume.expect_streams(load.origin)
 
 
-def gather_and_judge(
-    snapshot: Snapshot, intent: Intent, saved: record_file.Record | None, damage: str
-) -> None:
-    """Every rank must call it."""
+def note_unwatched(contents: Contents) -> None:
+    """They go on watching, since the other ranks may not know of that load."""
+    for resume in _waiting.values():
+        if resume.is_about(contents):
+            resume.weights_replaced = True
+            resume.optimizer_replaced |= contents.has_optimizer
 
-    def judge() -> None:
-        verdict = Verdict(saved, [each for each, _ in gathered], [Intent(*i) for _, i in gathered])
-        if damage:
-            log.warn(f"resume not verified: {damage}", kinds.STORAGE)
-        if verdict.problems or verdict.errors:
-            log.warn(str(verdict), kinds.STATE if verdict.problems else kinds.STORAGE)
-        elif not damage:
-            log.log_note(str(verdict))
 
-    # Plain values only, since a patched tree's classes have another module than the import's.
-    gathered = gather_to_rank_0((snapshot.as_plain(), tuple(intent)))
-    if settings.strict_kinds():
-        broadcast_from_rank_0(judge)
-    elif gathered:
-        judge()
+def conclude_without_training() -> None:
+    """Every rank of Megatron's loops calls it, where no training will follow the last load."""
+    if resume := current(_LATEST):
+        resume.conclude_without_training()
+
+
+def _weights_to_compare(load: Load) -> dict[str, torch.Tensor] | None:
+    """None means all. A load of weights alone answers only for those that it asked for."""
+    contents = load.contents
+    if load.has_optimizer or contents.is_legacy:
+        return None
+    weights = weights_of(contents.models)
+    return {name: tensor for name, tensor in weights.items() if name in contents.paths}
+
+
+def _tell_of_no_update(origin: Origin, is_resume: bool, process: int) -> None:
+    """When the model is dropped, or the process ends. The other ranks may be gone by then."""
+    if os.getpid() == process:
+        text = f"{subject_of(is_resume)} not verified: no update of the model followed it"
+        has_record = origin.record or origin.damage
+        announce_unverified(origin, is_resume, text if has_record else unguarded(is_resume))

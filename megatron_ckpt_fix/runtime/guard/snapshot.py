@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ class Snapshot:
         self.errors: list[str] = []
         self._setup = {getattr(sys.modules.get("megatron.core"), "__version__", "")}
         self.random: dict[str, list[str]] = {}
+        self.unsaved_random: dict[str, list[str]] = {}
+        self.drawn: set[str] = set()  # The streams that the first step drew from.
+        self.run: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -43,17 +46,24 @@ class Snapshot:
         except Exception as error:
             self.errors.append(f"{type(error).__name__}: {error}")
 
-    def add_weights(self, is_late: bool = False) -> None:
-        """Once the model has run, its buffers may have changed."""
+    def add_weights(
+        self, is_late: bool = False, only: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """Once the model has run, its buffers may have changed. `only` has the values to read."""
         for name, tensor in optimizer_view.weights_of(self._models).items():
             is_weight = isinstance(tensor, torch.nn.Parameter)
             component = components.WEIGHTS if is_weight else components.BUFFERS
             pieces = self._pieces(name, tensor)
-            if is_late and not is_weight:
-                for piece in pieces:
-                    self.leave_out(piece.name, "the model ran without its forward hooks")
+            if only is not None and name not in only:
+                reason = "not loaded"
+            elif is_late and not is_weight:
+                reason = "the model ran without its forward hooks"
+            else:
+                value = tensor if only is None else only[name]
+                self._add(component, name in self._places, pieces, value, 0, rank())
                 continue
-            self._add(component, name in self._places, pieces, tensor, 0, rank())
+            for piece in pieces:
+                self.leave_out(piece.name, reason)
 
     def add_optimizer_state(self, parts: list[Any]) -> None:
         for state in self._states(parts):
@@ -100,6 +110,12 @@ class Snapshot:
     def add_flaw(self, flaw: str, name: str) -> None:
         self._flaws.setdefault(flaw, []).append(self._label(name))
 
+    def add_lacking(self, checkpoint: str, keys: Iterable[str]) -> None:
+        """Keys that a load asked for and did not get."""
+        flaw = f"{checkpoint} lacks keys that the job asked for, so they were not restored"
+        for key in keys:
+            self._flaws.setdefault(flaw, []).append(key)
+
     def check_sharing(self, parts: list[Any]) -> None:
         owners: dict[tuple[torch.device, int], str] = {}
         for name, _, slot in self._states(parts):
@@ -109,9 +125,11 @@ class Snapshot:
                 if owners.setdefault((tensor.device, tensor.data_ptr()), name) != name:
                     self.add_flaw(f"several parameters share one {kind} tensor", name)
 
-    def check_attachment(self, parts: list[Any], names: dict[int, str]) -> None:
-        """`names` has the ids that the parameters had before the load."""
-        live = set(map(id, optimizer_view.weights_of(self._models).values()))
+    def check_attachment(
+        self, parts: list[Any], names: dict[int, str], models: list[torch.nn.Module]
+    ) -> None:
+        """`names` has the ids that the models' parameters had before the load."""
+        live = set(map(id, optimizer_view.weights_of(models).values()))
         for slot in (slot for part in parts for slot in optimizer_view.slots_of(part)):
             if id(slot.param) in names and id(slot.param) not in live:
                 flaw = "the optimizer updates tensors that the model no longer holds"
@@ -142,6 +160,9 @@ class Snapshot:
             "kinds": self._kinds,
             "facts": self._facts,
             "random": self.random,
+            "unsaved_random": self.unsaved_random,
+            "drawn": self.drawn,
+            "run": self.run,
             "flaws": self._flaws,
             "unread": self._unread,
             "left_out": self._left_out,

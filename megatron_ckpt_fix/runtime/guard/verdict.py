@@ -1,266 +1,121 @@
-"""Compares the fingerprints of a resumed job with the saved ones, and words the outcome."""
+"""What the comparison of one load has come to, and its wording."""
 
-import functools
-import json
 from collections import defaultdict
-from typing import Any, NamedTuple
 
-from .. import components
-from ..wording import counted, some_of
+from .. import components, kinds
+from . import same_run
+from .comparison.facts import compare_facts, saved_iteration
+from .comparison.findings import Findings, Intent, Pair, some
+from .comparison.streams import compare_streams
+from .comparison.tensors import compare_tensors
 from .record_file import PlainSnapshot, Record, merge
 
-# What a scheduler writes into the groups.
-_SCHEDULED = ("weight_decay", "start_wd", "end_wd")
-_FACTS = (
-    components.STEPS,
-    components.RATES,
-    components.SETTINGS,
-    components.SCHEDULER,
-    components.LOSS_SCALE,
-    components.POSITION,
+__all__ = ["Intent", "Verdict"]
+
+_UNGUARDED = "the checkpoint was saved without the guard's fingerprints"
+_ADVICE = (
+    "`megatron-ckpt-fix doctor` shows whether a fix is off, and `run --trace` with `parity` what "
+    "it does to the run"
 )
-
-_some = functools.partial(some_of, shown=2, in_order=True)  # The verdict must stay one line.
-
-
-class Intent(NamedTuple):
-    """What the job asked the load for. The rest may differ without an alarm."""
-
-    optimizer: bool
-    scheduler: bool
-    random: bool
-    overrides: bool  # The scheduler keeps this job's settings.
-    superseded: bool = False  # A further load followed, which the guard could not watch.
 
 
 class Verdict:
     def __init__(
         self, saved: Record | None, snapshots: list[PlainSnapshot], intents: list[Intent]
     ) -> None:
-        self.problems: list[str] = []
-        self._equal: list[str] = []
-        self._left_out: list[str] = []
-        self._changed: list[str] = []
-        self._saved, self._live = saved, merge(snapshots)
-        self._intent = Intent(*map(any, zip(*intents, strict=True)))
-        self._unasked = {
-            name: why for snapshot in snapshots for name, why in snapshot["left_out"].items()
-        }
-        flaws: dict[str, list[str]] = defaultdict(list)
-        for snapshot in snapshots:
-            for flaw, names in snapshot["flaws"].items():
-                flaws[flaw] += names
-        self.problems += [f"{flaw} ({_some(names)})" for flaw, names in flaws.items()]
-        self.errors = [*(saved or {}).get("errors", ()), *self._live["errors"]]
-        if self._intent.superseded:
+        live, intent = merge(snapshots), Intent(*map(any, zip(*intents, strict=True)))
+        self.is_resume, self.has_record = intent.optimizer, bool(saved)
+        self.iteration = saved_iteration(saved) if saved and self.is_resume else None
+        self.weights = set(live["tensors"].get(components.WEIGHTS, ()))
+        self.errors = [*(saved or {}).get("errors", ()), *live["errors"]]
+        self._found = found = Findings()
+        self.problems = found.problems
+        self.problems += _flaws(snapshots)
+        self._differences: dict[str, list[str]] = {}  # Of the run, and not of its state. By kind.
+        self.remarks: dict[str, list[str]] = {}  # Warnings that leave the resume exact. By kind.
+        if saved and not self.errors:
+            pair = Pair(saved, live, intent)
+            unasked = {name: why for each in snapshots for name, why in each["left_out"].items()}
+            compare_tensors(pair, unasked, found)
+            compare_facts(pair, found)
+            compare_streams(pair, set().union(*(each["drawn"] for each in snapshots)), found)
+            if self.is_resume and not intent.optimizer_replaced:
+                self._compare_runs(saved, live)
+        self._is_superseded = bool(self.problems) and (
+            intent.optimizer_replaced or (intent.weights_replaced and self.has_other_weights)
+        )
+        if self._is_superseded:
             self.problems.clear()
-        elif saved and not self.errors:
-            self._same_setup = saved["setup"] == self._live["setup"]
-            self._same_layout = all(saved[k] == self._live[k] for k in ("ranks", "layout"))
-            self._compare_tensors(saved["tensors"])
-            self._compare_facts(saved)
-            self._compare_streams(saved["random"])
+
+    @property
+    def has_other_weights(self) -> bool:
+        """And no other problem."""
+        return bool(self.problems) and self.problems == self._found.other_weights
+
+    @property
+    def is_verified(self) -> bool:
+        return bool(self._found.equal) and not (self.warnings() or self._is_superseded)
+
+    def warnings(self) -> dict[str, str]:
+        """By kind, why the resume is not exact."""
+        at = f" at iteration {self.iteration}" if self.iteration else ""
+        causes = {kinds.STATE: [], **self._differences}
+        causes[kinds.STATE] = [*self.problems, *causes[kinds.STATE]]
+        return {
+            kind: f"{self._subject} is not exact{at}: {'; '.join(texts)}"
+            + (f". {_ADVICE}" if kind == kinds.STATE else "")
+            for kind, texts in causes.items()
+            if texts
+        }
 
     def __str__(self) -> str:
-        kind = "resume" if self._intent.optimizer else "weights-only load"
-        if self._intent.superseded:
-            return (
-                "an earlier load is not verified either, since this load came before its first step"
-            )
-        facts = self._saved["facts"] if self._saved and self._intent.optimizer else []
-        at = [f"iteration {f[1]['iteration']}" for f in facts if f[0] == components.POSITION][:1]
-        if self.problems:
-            return (
-                f"{kind} is not exact{''.join(f' at {each}' for each in at)}: "
-                f"{'; '.join(self.problems)}. `megatron-ckpt-fix doctor` shows whether a fix is "
-                "off, and `run --trace` with `parity` what it does to the run"
-            )
+        found, subject = self._found, self._subject
+        if warnings := self.warnings():
+            return ". ".join(warnings.values())
+        if self._is_superseded:
+            return "an earlier load is not verified, since a load followed that was not watched"
         if self.errors:
-            return f"{kind} not verified: the guard cannot read this job's state: {self.errors[0]}"
-        if not self._saved:
-            return f"{kind} not verified: the checkpoint was saved without the guard's fingerprints"
+            return unreadable(subject, self.errors[0])
+        if not self.has_record:
+            return unguarded(self.is_resume)
+        at = [f"iteration {self.iteration}"] if self.iteration else []
         lists = {
-            f"{kind} verified": [*at, *self._equal] if self._equal else [],
-            f"{kind} not verified": [] if self._equal else ["nothing could be compared"],
-            "New in this job": self._changed,
-            "Not compared": self._left_out,
+            f"{subject} verified": [*at, *found.equal] if found.equal else [],
+            f"{subject} not verified": [] if found.equal else ["nothing could be compared"],
+            "New in this job": found.changed,
+            "Not compared": found.left_out,
         }
         return ". ".join(f"{title}: {', '.join(items)}" for title, items in lists.items() if items)
 
-    def _compare_tensors(self, saved: dict[str, Any]) -> None:
-        equal, reasons = 0, defaultdict(list)
-        for name, reason in sorted(self._unasked.items()):
-            reasons[reason].append(name)
-        has_optimizer = any(component in saved for component in components.OF_OPTIMIZER)
-        for component, entries in self._live["tensors"].items():
-            if component in components.OF_OPTIMIZER and not has_optimizer:
-                continue
-            differing: list[str] = []
-            narrowed: list[str] = []
-            uneven: list[str] = []
-            for name, now in entries.items():
-                before = saved.get(component, {}).get(name)
-                if component in components.OF_OPTIMIZER and self._is_narrowed(saved, before, now):
-                    narrowed.append(name)
-                elif reason := self._why_incomparable(before, now):
-                    reasons[reason].append(f"{component} of {name}".removeprefix("weights of "))
-                elif before[0] == now[0] and before[2:] == now[2:]:
-                    equal += bool(now[1].split(" ")[1])  # Absent state is equal, but no tensor.
-                else:
-                    is_uneven = before[2:] and "local" not in now[1]
-                    (uneven if is_uneven else differing).append(name)
-            if differing:
-                self.problems.append(f"{component} differ ({_some(differing)})")
-            if narrowed:
-                self.problems.append(f"{component} lost their float32 bits ({_some(narrowed)})")
-            if uneven:
-                flaw = f"{component} differed between ranks at the save, and one copy was kept"
-                self.problems.append(f"{flaw} ({_some(uneven)})")
-        self._find_absent(saved, reasons)
-        if equal:
-            self._equal.append(counted(equal, "tensor"))
-        self._left_out += [f"{_some(names)} ({reason})" for reason, names in reasons.items()]
-        if not self._intent.optimizer:
-            self._left_out.append("optimizer state (not loaded)")
-        elif not has_optimizer:
-            self._left_out.append("optimizer state (no fingerprints)")
+    @property
+    def _subject(self) -> str:
+        return subject_of(self.is_resume)
 
-    def _is_narrowed(self, saved: dict[str, Any], before: list[str] | None, now: list[str]) -> bool:
-        """In a model whose own dtypes have stayed."""
-        if not (before and now and before[1].endswith(" float32") and now[1].endswith("float16")):
-            return False
-        old, new = (each.get(components.WEIGHTS, {}) for each in (saved, self._live["tensors"]))
-        return all(old[name][1:2] == new[name][1:2] for name in old.keys() & new.keys())
-
-    def _find_absent(self, saved: dict[str, Any], reasons: dict[str, list[str]]) -> None:
-        """Saved tensors that this job lacks. Its model may be a part of the saved one."""
-        live = self._live["tensors"]
-        for component in (components.WEIGHTS, components.BUFFERS):
-            absent = saved.get(component, {}).keys() - live.get(component, {}).keys()
-            if absent := sorted(absent - self._unasked.keys()):
-                reasons["not in this job"] += absent
-        trained = live.get(components.FIRST_MOMENTS, {})
-        absent = (
-            saved.get(components.OTHER_STATE, {}).keys()
-            - live.get(components.OTHER_STATE, {}).keys()
-        )
-        if lost := sorted(name for name in absent if name.rpartition(" ")[0] in trained):
-            if self._same_setup:
-                self.problems.append(f"{components.OTHER_STATE} is missing ({_some(lost)})")
-            else:
-                reasons["not in this job"] += lost
-
-    def _why_incomparable(self, before: list[str] | None, now: list[str]) -> str:
-        if before == [] or now == []:
-            return "quantized, distributed or freed"
-        if before is None:
-            return "not saved, or not loaded"
-        (shape, dtype), (new_shape, new_dtype) = before[1].split(" "), now[1].split(" ")
-        if "local" in (shape, new_shape) and not (shape == new_shape and self._same_layout):
-            return "not loaded" if self._same_layout else "another layout"
-        if shape != new_shape or (dtype and new_dtype and dtype != new_dtype):
-            return "another shape or dtype"
-        return ""
-
-    def _compare_facts(self, saved: Record) -> None:
-        before, now = _by_setting(saved["facts"]), _by_setting(self._live["facts"])
-        for component in (components.SCHEDULER, components.LOSS_SCALE):
-            if self._intent.optimizer and component in before.keys() - now.keys():
-                self._left_out.append(f"{component} (not loaded)")
-        for component in (each for each in _FACTS if each in now):
-            names = now[component].keys() & before.get(component, {}).keys()
-            if not self._same_layout:
-                names = {name for name in names if "(rank " not in name}
-            changes = defaultdict(list)
-            for name in sorted(names):
-                old, new = before[component][name], now[component][name]
-                # Releases add and drop settings. A copy of the step does harm by being there.
-                odd = (old.keys() - new.keys() - {"step"}) | ({"step"} & new.keys())
-                for setting in sorted(
-                    (old.keys() & new.keys()).union(odd if self._same_setup else ())
-                ):
-                    if old.get(setting) != new.get(setting):
-                        values = (
-                            " and ".join(sorted(v.get(setting, ["absent"]))) for v in (new, old)
-                        )
-                        changes[setting, "{} is {}, was {}".format(setting, *values)].append(name)
-            self._judge(component, changes, bool(names))
-
-    def _judge(self, component: str, changes: dict[Any, list[str]], compared: bool) -> None:
-        wrong, meant = [], []
-        for (setting, text), names in changes.items():
-            where = f" for {_some(names)}" if any(names) else ""
-            if self._is_meant(component, setting):
-                meant.append(setting)
-            else:
-                wrong.append(text + where)
-        if wrong:
-            self.problems.append(f"{component}: {_some(wrong)}")
-        elif meant and component == components.SCHEDULER and not self._intent.scheduler:
-            self._left_out.append(f"{component} (not loaded)")
-        elif meant:
-            self._changed.append(f"{component} ({', '.join(dict.fromkeys(meant))})")
-        elif compared:
-            self._equal.append(component)
-        else:
-            self._left_out.append(f"{component} (no fingerprints)")
-
-    def _is_meant(self, component: str, setting: str) -> bool:
-        if component == components.SCHEDULER:
-            return not self._intent.scheduler or (self._intent.overrides and setting != "num_steps")
-        is_scheduled = component == components.RATES or setting in _SCHEDULED
-        return is_scheduled and (self._intent.overrides or not self._intent.scheduler)
-
-    def _compare_streams(self, saved: dict[str, list[list[str]]]) -> None:
-        live = self._live["random"]
-        if not (saved and self._same_layout and live):
-            reason = (
-                "the start of the first step was not seen"
-                if self._same_layout
-                else "another layout"
-            )
-            self._left_out.append(f"{components.RNG} ({reason if saved else 'not saved'})")
-            return
-        differing = {
-            stream: ranks
-            for stream, digests in saved.items()
-            if (ranks := _ranks_that_differ(digests, live.get(stream, [[]] * len(digests))))
-        }
-        if differing and not (self._intent.random and self._intent.optimizer):
-            self._left_out.append(f"{components.RNG} (not loaded)")
-            return
-        if differing:
-            numbers = [str(rank) for rank in sorted(set().union(*differing.values()))]
-            self.problems.append(
-                f"{components.RNG} differs ({', '.join(differing)} on rank {_some(numbers)}): it "
-                "was not restored, or was drawn from before the first step began"
-            )
-        self._equal.append(components.RNG)
-        if partly := [stream for stream, digests in saved.items() if not all(digests)]:
-            self._left_out.append(
-                f"{components.RNG} of {' and '.join(partly)} on some ranks (not saved)"
-            )
-        if unsaved := [stream for stream in live if stream not in saved]:
-            self._left_out.append(f"{components.RNG} of {' and '.join(unsaved)} (not saved)")
+    def _compare_runs(self, saved: Record, live: Record) -> None:
+        run = same_run.compare(saved, live)
+        self._found.equal += run.equal
+        self._found.left_out += run.left_out
+        self._differences, self.remarks = run.differences, run.remarks
 
 
-def _ranks_that_differ(saved: list[list[str]], seen: list[list[str]]) -> list[int]:
-    pairs = enumerate(zip(saved, seen, strict=True))
-    return [rank for rank, (before, now) in pairs if not set(before) <= set(now)]
+def subject_of(is_resume: bool) -> str:
+    return "resume" if is_resume else "weights-only load"
 
 
-def _by_setting(facts: list[Any]) -> dict[str, dict[str, dict[str, set[str]]]]:
-    """By component, parameter and setting: the values that the ranks have."""
-    found: dict[str, dict[str, dict[str, set[str]]]] = {}
-    for component, settings, names in facts:
-        texts = {setting: _as_text(value) for setting, value in settings.items()}
-        for name in names:
-            values = found.setdefault(component, {}).setdefault(name, {})
-            for setting, text in texts.items():
-                values.setdefault(setting, set()).add(text)
-    return found
+def unguarded(is_resume: bool) -> str:
+    """A start from converted weights is ordinary, so it must not sound like a fault."""
+    if is_resume:
+        return f"resume not verified: {_UNGUARDED}"
+    return f"weights-only load: there is nothing to compare, since {_UNGUARDED}"
 
 
-def _as_text(value: Any) -> str:
-    is_whole = isinstance(value, float) and value.is_integer()
-    return json.dumps(int(value) if is_whole else value)
+def unreadable(subject: str, error: str) -> str:
+    return f"{subject} not verified: the guard cannot read this job's state: {error}"
+
+
+def _flaws(snapshots: list[PlainSnapshot]) -> list[str]:
+    flaws: dict[str, list[str]] = defaultdict(list)
+    for snapshot in snapshots:
+        for flaw, names in snapshot["flaws"].items():
+            flaws[flaw] += names
+    return [f"{flaw} ({some(names)})" for flaw, names in flaws.items()]

@@ -34,16 +34,18 @@ ALTERED = {
 }
 WHOLE = "116 tensors, steps, learning rate, group settings, scheduler"
 UNGUARDED = "resume not verified: the checkpoint was saved without the guard's fingerprints"
+DATA = "data (no loader of Megatron's feeds this job)"
 NOTES = {
-    "second load": f"resume verified: {WHOLE}, RNG",
-    "no RNG": f"resume verified: {WHOLE}. Not compared: RNG (not loaded)",
+    "second load": f"resume verified: {WHOLE}, RNG. Not compared: {DATA}",
+    "no RNG": f"resume verified: {WHOLE}. Not compared: RNG (not loaded), {DATA}",
     "no scheduler": "resume verified: 116 tensors, steps, group settings, RNG. New in this job: "
-    "learning rate (lr). Not compared: scheduler (not loaded)",
+    f"learning rate (lr). Not compared: scheduler (not loaded), {DATA}",
     "weights only": "weights-only load verified: 29 tensors, scheduler. Not compared: optimizer "
     "state (not loaded), RNG (not loaded)",
     "by stock": UNGUARDED,
     "overwritten by stock": UNGUARDED,
-    "inference": "load not verified: no optimizer of Megatron's trains this model yet",
+    "inference": "weights-only load verified: 29 tensors. Not compared: optimizer state (not "
+    "loaded), RNG (not loaded)",
 }
 WARNINGS = {
     "damaged": "ckpt_guard.json is damaged",
@@ -60,9 +62,9 @@ def said(tmp_path_factory, transformer_engine):
 
 
 def test_one_line_on_the_first_rank(said):
-    assert [rank["nothing"] for rank in said["alterations"]] == [
+    assert [rank["nothing"].partition(". Loaded from")[0] for rank in said["alterations"]] == [
         "INFO megatron-ckpt-fix: resume verified: 117 tensors, steps, learning rate, "
-        "group settings, scheduler, loss scale, RNG",
+        f"group settings, scheduler, loss scale, RNG. Not compared: {DATA}",
         "",
     ]
 
@@ -77,7 +79,8 @@ def test_each_component_is_named_alone_and_strict_mode_raises_on_every_rank(what
 
 @pytest.mark.parametrize("intent", NOTES)
 def test_what_was_left_out_on_purpose_is_no_alarm_and_not_claimed(intent, said):
-    assert said["intents"][intent] == f"INFO megatron-ckpt-fix: {NOTES[intent]}"
+    (line,) = said["intents"][intent].splitlines()
+    assert line.partition(". Loaded from")[0] == f"INFO megatron-ckpt-fix: {NOTES[intent]}"
 
 
 @pytest.mark.parametrize("trouble", WARNINGS)
@@ -90,7 +93,7 @@ def test_warnings(trouble, said):
 def test_another_layout(change, said):
     verified, _, rest = said[change]["plain"].partition(". ")
     assert f"resume verified: {117 if change == 'dp2-to-dp3' else 80} tensors, steps" in verified
-    assert rest == "Not compared: RNG (another layout)"
+    assert rest.startswith(f"Not compared: RNG (another layout), {DATA}. Loaded from")
     assert "not exact: first moments differ" in said[change]["altered"]
 
 
