@@ -17,8 +17,11 @@ _Report = TypeVar("_Report")
 _PATIENCE = 0.5  # Seconds until progress is shown.
 
 
-def add_checkpoint(parser: argparse.ArgumentParser, name: str, shown: str) -> None:
+def add_checkpoint(
+    parser: argparse.ArgumentParser, name: str, shown: str, searches: bool = False
+) -> None:
     text = "an iteration's folder, or its parent with the tracker"
+    text += ", or a framework's folder of a step" if searches else ""
     parser.add_argument(name, metavar=shown, help=text)
 
 

@@ -1,9 +1,12 @@
 """Show what a checkpoint holds, without torch or Megatron."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
-from ..offline.inspect import list_tensors, summarise
+from ..offline.inspect import describe_each, list_tensors, summarise
+from ..offline.reader.step_folders import search
+from ..runtime.errors import CheckpointFixError
 from ._checkpoints import add_checkpoint, in_units, print_notes, with_team
 from ._output import add_json_flag, print_columns, print_json, print_line
 
@@ -15,7 +18,7 @@ _RESUMES_ON = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_checkpoint(parser, "checkpoint", "CKPT")
+    add_checkpoint(parser, "checkpoint", "CKPT", searches=True)
     parser.add_argument(
         "--keys", metavar="PATTERN", help="list the tensors that match, such as '*'"
     )
@@ -23,13 +26,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.keys is None:
-        report: Any = with_team(lambda team: summarise(options.checkpoint, team))
-        (print_json if options.json else _print_summary)(report)
-        return 0
-    report = list_tensors(options.checkpoint, options.keys)
-    (print_json if options.json else _print_tensors)(report)
-    return 0 if report["tensors"] else 1
+    def describe(path: str) -> Any:
+        if options.keys is None:
+            return with_team(lambda team: summarise(path, team))
+        return list_tensors(path, options.keys)
+
+    found = search(options.checkpoint)
+    report = describe_each(found, describe) if found else describe(options.checkpoint)
+    show = _print_summary if options.keys is None else _print_tensors
+    if options.json:
+        print_json(report)
+    elif found:
+        _print_each(report, show)
+    else:
+        show(report)
+    if report.get("errors"):
+        raise CheckpointFixError("; ".join(report["errors"]))
+    parts = report.get("checkpoints", [report])
+    return 0 if options.keys is None or any(part["tensors"] for part in parts) else 1
+
+
+def _print_each(report: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
+    for part in report["checkpoints"]:
+        if "tensors" in part:  # A summary starts with its path anyway.
+            print_line(f"{part['path']}:")
+        show(part)
+        print_line()
+    print_notes(report["notes"])
 
 
 def _print_summary(report: dict[str, Any]) -> None:

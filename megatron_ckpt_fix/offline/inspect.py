@@ -1,8 +1,10 @@
 """`inspect`: what a checkpoint holds."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import SHARD
 from .reader import keys
 from .reader.catalogue import Item
@@ -10,6 +12,7 @@ from .reader.checkpoint import Checkpoint
 from .reader.facts import Facts, is_number, read_facts
 from .reader.files import open_complete
 from .reader.locate import locate
+from .reader.step_folders import Found
 from .workers import Team
 
 _AXES = {
@@ -66,6 +69,17 @@ def list_tensors(given: str, pattern: str) -> dict[str, Any]:
         if keys.matches(key, pattern)
     ]
     return {"path": str(folder), "tensors": tensors}
+
+
+def describe_each(found: Found, describe: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    """One that cannot be read does not hide the others."""
+    reports, errors = [], list(found.missing.values())
+    for path in found.checkpoints:
+        try:
+            reports.append(describe(path))
+        except (CheckpointFixError, OSError) as error:
+            errors.append(str(error))
+    return {"path": found.path, "checkpoints": reports, "errors": errors, "notes": found.notes}
 
 
 def _optimizer(checkpoint: Checkpoint, facts: Facts) -> dict[str, Any] | None:

@@ -20,7 +20,8 @@ from .check.run import check_location
 from .masters.links import Link
 from .reader.checkpoint import Checkpoint
 from .reader.files import leftovers, read_manifest, sha256_of
-from .reader.locate import LATEST_TRAIN_STATE, Location, iteration_in, locate, require_torch_dist
+from .reader.locate import LATEST_TRAIN_STATE, Location, iteration_in, require_torch_dist
+from .reader.step_folders import locate_one
 from .rewriting import rebuild_weight, replace_optimizer_classes
 from .workers import Team, isolated
 
@@ -39,7 +40,7 @@ class Repair:
 
 def repair(given: str, output: str, team: Team) -> Repair:
     try:
-        location = locate(given)
+        location = locate_one(given)
     except Damaged as error:
         report = Report(given)
         report.add("damaged", error)

@@ -2,9 +2,9 @@
 
 from ...runtime.paths import COMMON, SIDECAR
 from ...runtime.wording import some_of
-from ..reader import keys
+from ..reader import keys, verl
 from ..reader.checkpoint import TRAIN_STATE, Checkpoint
-from ..reader.facts import RUN_CONFIG, Facts
+from ..reader.facts import RUN_CONFIG, Facts, is_number
 from ..reader.files import leftovers
 from ..reader.locate import LATEST_TRAIN_STATE, Location, iteration_in
 from .findings import Report
@@ -65,7 +65,8 @@ def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Repo
         )
     elif not (states or facts.groups):
         option = "--no-load-optim" if checkpoint.format == "torch_dist" else "weights_only=True"
-        report.notes.append(f"It holds no optimizer state, so a load needs {option}.")
+        advice = "" if checkpoint.folder.name == verl.PART else f", so a load needs {option}"
+        report.notes.append(f"It holds no optimizer state{advice}.")
 
 
 def _check_steps(facts: Facts, report: Report) -> None:
@@ -79,6 +80,22 @@ def _check_steps(facts: Facts, report: Report) -> None:
         return
     # Skipped updates leave the step behind.
     lowest = 0.9 * facts.iteration - 1 - _OVERFLOWS_AT_START * facts.scales_loss
-    if not all(lowest <= step <= facts.iteration + 1 for step in facts.steps):
-        problem = f"The optimizer's step is {shown} at iteration {facts.iteration:,}"
+    if all(lowest <= step <= facts.iteration + 1 for step in facts.steps):
+        return
+    problem = f"The optimizer's step is {shown} at iteration {facts.iteration:,}"
+    if reason := _why_steps_may_differ(facts):
+        report.notes.append(f"{problem}. That is no finding, since {reason}.")
+    else:
         report.add("step-far-from-iteration", problem)
+
+
+def _why_steps_may_differ(facts: Facts) -> str:
+    """Evidence that the iteration does not count the updates, as in reinforcement learning."""
+    batch = facts.settings.get("global_batch_size")
+    increment = batch if is_number(batch) else 1
+    if all(step and step * increment == facts.scheduler_steps for step in facts.steps):
+        return "the scheduler has counted as many updates"
+    # NeMo-RL never advances Bridge's step. slime gives its rollout's number, and counts no samples.
+    if facts.iteration == 0 or facts.consumed_samples == 0:
+        return "the job has a loop of its own, whose iteration need not count updates"
+    return ""

@@ -31,6 +31,8 @@ def why_not_comparable(checkpoint: Checkpoint, facts: Facts) -> str:
         return f"{_NOT_COMPARED}: with GLU interleaving, the two are stored in different orders."
     if any(map(keys.is_gathered_state, checkpoint.objects)):
         return f"{_NOT_COMPARED}: dp_zero_gather_scatter does not show where a parameter ends."
+    if checkpoint.tensors and all(map(keys.is_optimizer, checkpoint.tensors)):
+        return f"{_NOT_COMPARED}, which are not in this checkpoint."
     return ""
 
 

@@ -18,6 +18,7 @@ from ..reader.dtypes import BY_STORAGE, DTYPES
 from ..reader.facts import RUN_CONFIG, Facts, read_facts
 from ..reader.files import damaged_files, open_checkpoint, read_manifest, sha256_of
 from ..reader.locate import Interrupted, Location, locate
+from ..reader.step_folders import Found
 from ..workers import Team
 from .consistency import check_facts, check_folder
 from .findings import Report
@@ -46,6 +47,14 @@ def check(given: str, team: Team, quick: bool = False) -> Report:
         report.add("damaged", error)
         return report
     return check_location(location, team, quick).report
+
+
+def check_each(found: Found, team: Team, quick: bool = False) -> list[Report]:
+    reports = [check(path, team, quick) for path in found.checkpoints]
+    for path, problem in found.missing.items():
+        reports.append(Report(path))
+        reports[-1].add("damaged", problem)
+    return reports
 
 
 def check_location(location: Location, team: Team, quick: bool = False) -> Checked:

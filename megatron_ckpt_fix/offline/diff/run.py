@@ -15,7 +15,7 @@ from ..reader.catalogue import Item, Tensor
 from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts, read_facts
 from ..reader.files import companions, open_complete
-from ..reader.locate import locate
+from ..reader.step_folders import locate_one
 from ..workers import Team
 from .comparison import Tally, Tolerance
 from .layouts import incomparable
@@ -50,7 +50,7 @@ class _Differ:
         self, a: str, b: str, team: Team, tolerance: Tolerance | None, ignore: Sequence[str]
     ) -> None:
         self._team, self._tolerance, self._ignore = team, tolerance, ignore
-        locations = locate(a), locate(b)
+        locations = locate_one(a), locate_one(b)
         self._first, self._second = self._sides = [open_complete(p.folder, team) for p in locations]
         self._facts = [
             read_facts(c, p.name, team) for c, p in zip(self._sides, locations, strict=True)

@@ -24,6 +24,8 @@ class Facts:
     settings: dict[str, Any]  # Megatron-LM's arguments, or the like from run_config.yaml.
     groups: list[dict[str, Any]]  # The parameter groups that hold a parameter.
     steps: list[float]  # The distinct counters.
+    consumed_samples: float | None  # By the count of Megatron-LM's or Megatron-Bridge's loop.
+    scheduler_steps: float | None  # Most loops add the global batch size at each update.
     format: str | None  # That of the distributed optimizer.
     scales_loss: bool
     is_from_bridge: bool
@@ -59,6 +61,11 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         settings=configured | _arguments(common),
         groups=groups,
         steps=sorted(set(filter(is_number, steps))),
+        consumed_samples=_first_number(
+            common.get(("args", "consumed_train_samples")),
+            train_state.get(("consumed_train_samples",)),
+        ),
+        scheduler_steps=_first_number(*(v for p, v in common.items() if p[1:] == ("num_steps",))),
         format=next((each for each in formats if isinstance(each, str)), None),
         scales_loss=any("grad_scaler" in path for path in optimizer[0])
         or any("grad_scaler" in item.key for item in parts),
@@ -69,6 +76,10 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
 
 def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**63
+
+
+def _first_number(*values: object) -> float | None:
+    return next(filter(is_number, values), None)
 
 
 def _groups(leaves: Leaves) -> list[dict[str, Any]]:

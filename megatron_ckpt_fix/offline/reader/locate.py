@@ -12,13 +12,16 @@ from ...runtime.disk.pytorch_format import read_manifest
 from ...runtime.disk.tracker import parse_tracker
 from ...runtime.disk.unfinished import was_begun
 from ...runtime.errors import CheckpointFixError, Damaged
-from ...runtime.paths import CONFIG, INDEX, MANIFEST, SIDECAR, TRACKER, is_local
+from ...runtime.paths import COMMON, CONFIG, INDEX, MANIFEST, SIDECAR, TRACKER, is_local
 from .. import limits
 from ..workers import isolated
 from .checkpoint import TRAIN_STATE, read_small_file
 
 LATEST_TRAIN_STATE = f"latest_{TRAIN_STATE}"
 _ITERATION = re.compile(r"iter_([0-9]+)")
+_WHAT_IS_READ = (
+    ". Only Megatron's `torch_dist` format is read, and what `megatron_ckpt_fix.pytorch` saves"
+)
 _OTHER_FORMATS = {
     r".*_model_states\.pt": "a DeepSpeed checkpoint",
     r"mp_rank_.*|model_optim_rng\.pt": "a checkpoint in Megatron's legacy `torch` format",
@@ -29,6 +32,14 @@ _OTHER_FORMATS = {
 
 class Interrupted(Damaged):
     """The save counts, but its files are not all in place."""
+
+
+class OtherFormat(CheckpointFixError):
+    """Whole, as far as we know, but not ours to read."""
+
+    @property
+    def description(self) -> str:
+        return str(self).removesuffix(_WHAT_IS_READ)
 
 
 class Location(NamedTuple):
@@ -46,7 +57,7 @@ def locate(given: str) -> Location:
     if not path.is_dir():
         state = "is a file: give the checkpoint's folder" if path.exists() else "does not exist"
         raise CheckpointFixError(f"{given} {state}")
-    chosen = {} if (path / CONFIG).exists() else _tracked(path)
+    chosen = {} if (path / CONFIG).exists() else tracked_names(path)
     if not chosen:
         return Location(path, name=Path(os.path.abspath(given)).name)
     tracker, name = next(iter(chosen.items()))
@@ -86,7 +97,11 @@ def iteration_in(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _tracked(parent: Path) -> dict[str, str]:
+def is_iteration(name: str) -> bool:
+    return name == "release" or iteration_in(name) is not None
+
+
+def tracked_names(parent: Path) -> dict[str, str]:
     """The folder that each tracker names. The first is the one that the loops prefer."""
     found = {}
     if (parent / LATEST_TRAIN_STATE).exists():
@@ -104,6 +119,8 @@ def _tracked(parent: Path) -> dict[str, str]:
 def _without_config(folder: Path) -> CheckpointFixError:
     names = sorted(os.listdir(folder))
     limits.check_file_size(folder / INDEX, limits.INDEX_BYTES)
+    if names == [COMMON] and _is_beside_safetensors(folder):
+        return _other_format(folder, "only the arguments of a model that was saved as safetensors")
     if names and was_begun(folder):
         return Damaged(f"{folder} is an unfinished save: {folder / CONFIG} is missing")
     for pattern, kind in _OTHER_FORMATS.items():
@@ -117,7 +134,13 @@ def _without_config(folder: Path) -> CheckpointFixError:
 
 
 def _other_format(folder: Path, kind: str) -> CheckpointFixError:
-    return CheckpointFixError(
-        f"{folder} is {kind}. Only Megatron's `torch_dist` format is read, and what "
-        "`megatron_ckpt_fix.pytorch` saves"
-    )
+    return OtherFormat(f"{folder} is {kind}{_WHAT_IS_READ}")
+
+
+def _is_beside_safetensors(folder: Path) -> bool:
+    """ms-swift writes only common.pt if it saves the weights as safetensors, and no optimizer."""
+    try:
+        common = isolated(read_small_file, folder / COMMON)
+    except Damaged:
+        return False
+    return all(common.get(("args", name)) is True for name in ("save_safetensors", "no_save_optim"))
