@@ -8,6 +8,7 @@ from . import (
     foreign_shard_unnoticed,
     leftover_common_pt_wins,
     legacy_files_read_unchecked,
+    local_checkpoint_read_unchecked,
     plan_cache_read_unchecked,
     resiliency_worker_hangs,
     save_overwrites_in_place,
@@ -33,4 +34,5 @@ FIXES = (
     failed_load_exits_zero.FIX,
     wrong_load_path_starts_fresh.FIX,
     async_save_shares_host_tensors.FIX,
+    local_checkpoint_read_unchecked.FIX,
 )

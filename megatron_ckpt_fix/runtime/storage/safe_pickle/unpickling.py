@@ -133,7 +133,7 @@ class Unpickler(pickle.Unpickler):
         return Garbled(f"{self.where} is damaged, or from a newer release ({reason})")
 
 
-class _ArchiveUnpickler(Unpickler):
+class ArchiveUnpickler(Unpickler):
     def __init__(self, archive: Archive, to_cpu: bool, memory: Memory | None, mapped: bool) -> None:
         order = archive.read("byteorder") if "byteorder" in archive.records else b"little"
         if order != sys.byteorder.encode():
@@ -189,13 +189,13 @@ def load_archive(
 
     Turn `placeholders` off for what is training state throughout, whatever its keys are called.
     """
-    loaded = _ArchiveUnpickler(archive, to_cpu, memory, mapped).read(placeholders)
+    loaded = ArchiveUnpickler(archive, to_cpu, memory, mapped).read(placeholders)
     warn_of_placeholders(archive.name, loaded.replaced)
     return loaded.value
 
 
 def load_quietly(archive: Archive, placeholders: bool) -> Any:
-    return _ArchiveUnpickler(archive, True, None, False).read(placeholders).value
+    return ArchiveUnpickler(archive, True, None, False).read(placeholders).value
 
 
 def extra_states(state: object) -> list[Any]:

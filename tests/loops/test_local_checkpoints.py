@@ -1,0 +1,54 @@
+"""Both loops on two ranks, resumed from a local non-persistent checkpoint."""
+
+import os
+import shutil
+
+import pytest
+from resumes import FIXED, Runs
+from support import TESTS
+
+from megatron_ckpt_fix.runtime.disk.torch_zip import whole_archive
+
+pytestmark = pytest.mark.full("tests/fixes/storage/test_local_files.py stands in")
+
+UNCHECKED = "local-checkpoint-read-unchecked"
+FOLDER = "--non-persistent-local-ckpt-dir"
+LOCAL = "--non-persistent-ckpt-type local --non-persistent-save-interval 3 --save-interval 6"
+REPLICATED = "--replication --replication-jump 1 --replication-factor 2"
+LOOPS = {
+    "lm": ("megatron_lm_pretrain.py", "megatron.training.training", f"{LOCAL} {REPLICATED}"),
+    "bridge": (TESTS / "probes/bridge_local.py", "megatron.bridge.training.train", ""),
+}
+
+
+@pytest.fixture(scope="module", params=LOOPS)
+def runs(request, tmp_path_factory, resiliency):
+    script, module, options = LOOPS[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    runs = Runs(script, module, "native", folder, resiliency)
+    runs.save("saved", FIXED, *options.split(), FOLDER, f"{folder}/local", ranks=2, uneven=True)
+    runs.resume("whole", "saved", FIXED, FOLDER, f"{folder}/local")
+    runs.resume("flipped", "saved", FIXED, FOLDER, f"{folder}/damaged")
+    runs.resume("flipped-off", "saved", UNCHECKED, FOLDER, f"{folder}/damaged")
+    with runs:
+        runs.ranks("saved")
+        shutil.copytree(folder / "local", folder / "damaged")
+        flip_in_largest_tensor(folder / "damaged/1/iter_0000003_1_local.pt")
+        yield runs
+
+
+def flip_in_largest_tensor(path):
+    """Not in the first, which is Bridge's step: its ranks would then wait for each other."""
+    with open(path, "r+b") as file:
+        archive = whole_archive(file)
+        at = archive.position_of(max(archive.storages(), key=archive.size_of)) + 3
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+
+
+def test_a_resume_is_exact(runs):
+    assert runs.verdict("whole") == "exact"
+
+
+def test_a_flipped_bit_ends_the_job_where_stock_trains_on(runs):
+    assert "iter_0000003_1_local.pt is damaged" in runs.result("flipped")
+    assert runs.verdict("flipped-off") >= {"master weights"}

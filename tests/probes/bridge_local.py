@@ -1,0 +1,20 @@
+"""The example of Megatron-Bridge, with a local checkpoint at step 3 and Megatron-LM's options."""
+
+import placeholders
+from bridge_pretrain import configure, forward_step, make_parser, pretrain
+
+if __name__ == "__main__":
+    parser = make_parser(__doc__)
+    parser.add_argument("--non-persistent-local-ckpt-dir")
+    options, _ = parser.parse_known_args()
+    config = configure(options)
+    vars(config.checkpoint).update(
+        ckpt_step=None,
+        load=None,
+        save_interval=6,
+        non_persistent_save_interval=3,
+        non_persistent_ckpt_type="local",
+        non_persistent_local_ckpt_dir=options.non_persistent_local_ckpt_dir,
+    )
+    placeholders._PACKAGES = [p for p in placeholders._PACKAGES if p != "nvidia_resiliency_ext"]
+    pretrain(config, forward_step)
