@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n2 --dist=loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test full lint fix newest matrix loops old-torch docs patches tree image-test
-.PHONY: sweep faults pretrained full-size benchmark
+.PHONY: frameworks sweep faults pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -20,7 +20,7 @@ test: lint
 
 full: lint
 	$(PYTEST) -m "not release"  # The matrix runs the others, on this release too.
-	$(MAKE) matrix loops old-torch sweep faults pretrained full-size docs patches
+	$(MAKE) matrix loops frameworks old-torch sweep faults pretrained full-size docs patches
 
 # One fix: make fix NAME=shared-step-tensor
 fix: .venv/installed
@@ -42,6 +42,11 @@ matrix: .venv/installed
 # The real training loops. RELEASES chooses here too.
 loops: .venv/installed
 	$(BIN)/nox --session loops -- $(RELEASES)
+
+# FRAMEWORKS="verl swift" chooses some. slime needs SLIME=DIR SLIME_MEGATRON=DIR.
+frameworks: .venv/installed
+	$(BIN)/nox --session frameworks -- $(FRAMEWORKS) $(if $(SAMPLE),--sample) \
+		--slime="$(SLIME)" --megatron="$(SLIME_MEGATRON)"
 
 # TESTS=FILE runs only that one.
 old-torch: .venv/installed

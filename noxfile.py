@@ -1,5 +1,6 @@
 """`make matrix`, and the other targets that need another release, or another torch."""
 
+import argparse
 import os
 import runpy
 import shutil
@@ -68,6 +69,40 @@ def on(session: nox.Session) -> None:
 def loops(session: nox.Session) -> None:
     """`make loops`: tests/loops, in the matrix's environments, with a folder for each extra."""
     _run_loops(session, session.posargs or _WITH_LOOPS)
+
+
+@nox.session(python=False, default=False)
+def frameworks(session: nox.Session) -> None:
+    """`make frameworks`: tests/frameworks, in the matrix's environments."""
+    parser = argparse.ArgumentParser(prog="make frameworks")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--slime", default="")
+    parser.add_argument("--megatron", default="")
+    parser.add_argument("--sample", action="store_true")
+    given = parser.parse_args(session.posargs)
+    names = given.names or [name for name in releases.FRAMEWORKS if name != "slime" or given.slime]
+    if unknown := set(names) - releases.FRAMEWORKS.keys():
+        session.error(f"{', '.join(unknown)}: choose from {', '.join(releases.FRAMEWORKS)}")
+    slime, megatron = (Path(each).expanduser().resolve() for each in (given.slime, given.megatron))
+    signs = slime / "slime/backends", megatron / "megatron/training"
+    if "slime" in names and not all(sign.is_dir() for sign in signs):
+        session.error("give slime and its patched Megatron-LM: SLIME=DIR SLIME_MEGATRON=DIR")
+
+    chosen = [(n, r) for n in names for r in releases.FRAMEWORKS[n][: 1 if given.sample else None]]
+    needed = sorted({release for _, release in chosen})
+    found = {release: (python, base) for release, python, base in _environments(session, needed)}
+    runs = []
+    for name, release in chosen:
+        python, path = found[release]
+        path = [*path, *_framework_extras(python, release, name)]
+        if name == "slime":  # In place of the release's wheel.
+            path[0:1] = megatron, slime
+        test = f"tests/frameworks/test_{name}.py", *["--sample"] * given.sample
+        runs.append(((python, "-m", "pytest", "-q", *test), _path(*path)))
+    with ThreadPoolExecutor(2) as pool:
+        started = [pool.submit(session.run, *command, env=env) for command, env in runs]
+    for run in started:
+        run.result()
 
 
 @nox.session(python="3.12", venv_backend="micromamba", venv_params=_CONDA_FORGE, default=False)
@@ -206,3 +241,12 @@ def _loop_extras(python: str, release: str, test: str) -> list[Path]:
     if releases.PYTHON[release] == "3.11":  # Its torch is the CPU build, which lacks triton.
         extras.append(releases.unpack(python, "triton==3.7.1"))
     return extras
+
+
+def _framework_extras(python: str, release: str, name: str) -> list[Path]:
+    if name in releases.FRAMEWORK_WHEELS:
+        return [releases.unpack(python, releases.FRAMEWORK_WHEELS[name])]
+    if name == "slime":
+        return [releases.unpack(python, releases.NUMPY_FOR_SLIME)]
+    like = {"nemo_rl": "test_bridge.py", "ray": "test_ray.py"}
+    return _loop_extras(python, release, like[name]) if name in like else []

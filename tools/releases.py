@@ -41,6 +41,17 @@ WITH_MANIFEST = "0.21.0"
 RESILIENCY = {"0.19.2": "0.6.0", "0.20.1": "0.7.0", "0.21.0": "0.7.1"}
 MUON = ("emerging-optimizers==0.3.0", "absl-py")  # For Python 3.12.
 WITH_RAY = {"0.19.2": "ray==2.61.0"}
+# The releases that each file of tests/frameworks runs on. CI runs on the first.
+FRAMEWORKS = {
+    "verl": ("0.19.2", "0.18.2", "0.16.1"),  # Its asynchronous save needs 0.16.1 or older.
+    "swift": ("0.19.2", "0.16.1"),
+    "slime": ("0.16.1",),  # Only for the environment: slime has its own Megatron-LM.
+    "nemo_rl": ("0.19.2",),
+    "skyrl": ("0.18.2",),  # It imports a module that 0.19.2 has dropped.
+    "ray": ("0.19.2",),
+}
+FRAMEWORK_WHEELS = {"verl": "verl==0.9.1", "swift": "ms-swift==4.6.0"}
+NUMPY_FOR_SLIME = "numpy==1.26.4"
 STORAGE_CLIENT = "multi-storage-client==1.7.0"
 OLD_TORCH = "pytorch=2.8.0=cpu_generic*"  # conda-forge's: PyPI has only a CUDA build of 3 GB.
 

@@ -55,7 +55,8 @@ def digest(values: Iterable[Any]) -> str:
     for value in values:
         if isinstance(value, torch.Tensor):
             sha.update(str(value.dtype).encode())
-            sha.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            copy = value.detach().to("cpu", copy=True)  # numpy() forbids resizing the storage.
+            sha.update(copy.reshape(-1).view(torch.uint8).numpy().data)
         else:
             sha.update(repr(value).encode())
     return sha.hexdigest()

@@ -1,0 +1,41 @@
+"""slime's own training actor, which loads a reference and a teacher into the actor's model."""
+
+import pytest
+from runs import FIXED, Runs
+
+REFERENCE = "--use-kl-loss --kl-loss-coef 0.01"
+TEACHER = "--use-opd --opd-type megatron --opd-teacher-load {teacher}"
+OFFLOAD = "--optimizer-cpu-offload --use-precision-aware-optimizer --optimizer-offload-fraction 0.5"
+CASES = {
+    "actor": {},
+    "reference": {"flags": REFERENCE},
+    "reference-and-teacher": {"flags": f"{REFERENCE} {TEACHER}"},
+    "critic": {"flags": "--advantage-estimator ppo", "role": "critic"},
+    "sleeping": {"flags": f"{REFERENCE} --offload-train", "ranks": 2},
+    "cpu-offload": {"flags": OFFLOAD},
+}
+
+
+@pytest.fixture(scope="module")
+def slime(tmp_path_factory):
+    with Runs("in_slime", tmp_path_factory.mktemp("slime"), ".") as runs:
+        yield runs
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resume_is_exact_and_verified(slime, case):
+    flags = CASES[case].get("flags", "").format(teacher=slime.export(seed=8))
+    slime.check_exact(**CASES[case] | {"base": slime.export(), "flags": flags})
+
+
+def test_a_reference_that_was_converted_with_the_fixes(slime):
+    slime.check_exact(base=slime.export(FIXED), flags=REFERENCE)
+
+
+def test_cpu_offload_drifts_on_stock(slime):
+    slime.check_drift_on_stock(base=slime.export(), flags=OFFLOAD)
+
+
+@pytest.mark.parametrize("flags", ["", REFERENCE], ids=["alone", "reference"])
+def test_a_lost_moment_is_named(slime, flags):
+    slime.check_lost_moment(base=slime.export(), flags=flags)
