@@ -195,6 +195,13 @@ def start_from(job, first, *others):
     swap_in(job, own)
 
 
+def teacher_alone(job):
+    """The model got its own weights in some other way, such as from Hugging Face."""
+    own = weights(job)
+    get(job, "reference", "model")
+    swap_in(job, own)
+
+
 def start_from_nothing_loaded(job):
     start_from(job, "model", "reference")
     flip(job.gpt.output_layer.weight)
@@ -253,6 +260,7 @@ HABITS = {
     "freed in between": freed_in_between,
     "ordinary start": lambda job: start_from(job, "converted", "reference"),
     "start with a reference": lambda job: start_from(job, "model", "converted", "reference"),
+    "teacher alone": teacher_alone,
     "start from nothing loaded": start_from_nothing_loaded,
     "head lacking": head_lacking,
     "head from elsewhere": head_from_elsewhere,

@@ -79,8 +79,10 @@ def announce_unverified(origin: Origin, is_resume: bool, text: str, kind: str = 
 def _in_use(verdicts: list[tuple[Origin, Verdict]]) -> list[tuple[Origin, Verdict]]:
     """One load for each set of weights. A reference or a teacher has been swapped out again."""
 
-    def plausibility(pair: tuple[Origin, Verdict]) -> tuple[bool, bool]:
-        return not pair[1].has_other_weights, pair[1].has_record or bool(pair[0].damage)
+    def plausibility(pair: tuple[Origin, Verdict]) -> tuple[bool, ...]:
+        origin, verdict = pair
+        has_record = verdict.has_record or bool(origin.damage)
+        return not verdict.excuse, not verdict.has_other_weights, has_record
 
     kept: list[tuple[Origin, Verdict]] = []
     for origin, verdict in sorted(verdicts, key=plausibility, reverse=True):

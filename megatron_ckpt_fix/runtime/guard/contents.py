@@ -30,11 +30,29 @@ class Contents:
                 self._read(state)
             self.parts = participants.optimizers_of(self.models)
         self.errors = reader.errors
+        self._earlier_weights: dict[Any, int] | None = None
 
     def new_snapshot(self) -> Snapshot:
         snapshot = Snapshot(self.models, self._places)
         snapshot.errors += self.errors
         return snapshot
+
+    def held_weights(self) -> dict[str, torch.Tensor]:
+        weights = weights_of(self.models)
+        return {
+            name: each for name, each in weights.items() if self.is_legacy or name in self.paths
+        }
+
+    def remember_weights(self) -> None:
+        """Before a load of weights alone, which may be a reference's that is swapped out again."""
+        if self.parts:
+            snapshot = self.new_snapshot()
+            with snapshot.reading():
+                snapshot.add_weights(only=self.held_weights())
+            self._earlier_weights = snapshot.as_plain()["sums"]
+
+    def has_earlier_weights(self, now: Snapshot) -> bool:
+        return self._earlier_weights is not None and self._earlier_weights == now.as_plain()["sums"]
 
     def _read(self, state: Any) -> None:
         entries = {}

@@ -35,6 +35,8 @@ class GuardedLoad:
     def __init__(self, template: Any, folder: AnyPath, validating: bool, group: Any = None) -> None:
         self._folder = folder
         self._contents = Contents(template) if dist.is_initialized() else None
+        if self._contents and not self._contents.has_optimizer:
+            self._contents.remember_weights()
         self._requests = Requests(template)
         # Waiting for a rank that is not loading would hang the job.
         self._together = self._contents is not None and (
@@ -65,4 +67,6 @@ def guard_legacy_load(file: AnyPath, models: Any, optimizer: bool, streams: bool
         folder = Path(file).absolute().parents[1] if is_local(file) else file
         origin = origin_of(folder, participants.label_of(models))
         contents = Contents({}, models)
+        if not optimizer:
+            contents.remember_weights()
         loading.follow(Load(origin, contents, optimizer, streams, None, Delivery(set(), {})))

@@ -15,14 +15,13 @@ from ..collectives import rank
 from ..optimizer_view import slots_of, weights_of
 from . import participants, same_run
 from .announcing import Evidence, Origin, announce_unverified, gather_and_judge
-from .comparison.findings import same_layout
 from .contents import Contents
 from .loop_progress import announce, current, position
-from .random_streams import live_streams
 from .requests import Delivery
 from .snapshot import Snapshot
+from .stream_watch import StreamWatch
+from .temporary_hooks import Hooks
 from .verdict import Intent, subject_of, unguarded
-from .watching import Hooks
 
 _BOUNDS = ("max_lr", "min_lr")
 _LATEST = "resume"  # Its role among the things that all copies of these modules share.
@@ -40,8 +39,7 @@ class Load(NamedTuple):
 
 # Their hooks keep them alive.
 _waiting: "weakref.WeakValueDictionary[int, Resume]" = weakref.WeakValueDictionary()
-# The random streams belong to the process, so the last load of them counts for every model.
-_streams: Origin | None = None
+_loaded_streams = StreamWatch()  # The last load of them counts for every model.
 
 
 class Resume:
@@ -50,12 +48,12 @@ class Resume:
         self._models: list[torch.nn.Module] = []
         self._loads: list[Load] = []
         self._hooks = Hooks()
-        self._watcher = Snapshot([], {})  # It has the streams that were seen, and any error.
+        self._watcher = Snapshot([], {})  # For the errors of the hooks.
         self._snapshots: list[Snapshot] = []  # One for each of `_judged`.
         self._has_run = self._has_trained = self._scheduler_loaded = self._overrides = False
         self._names: dict[int, str] = {}
         self._last_words: weakref.finalize[..., Resume] | None = None
-        self.streams = _streams
+        self._streams = StreamWatch() if _loaded_streams.seen else _loaded_streams
         self.optimizer_replaced = self.weights_replaced = False
         with self._watcher.reading():
             self._configured = self._bounds()
@@ -84,14 +82,22 @@ class Resume:
         for model in load.contents.models:
             if model not in self._models:
                 self._models.append(model)
-                self._hooks.before_forward(model, self._before_forward)
+                if self._parts:  # Else no update would ever remove the hook.
+                    self._hooks.before_forward(model, self._before_forward)
         with self._watcher.reading():
             self._names |= {id(t): name for name, t in weights_of(load.contents.models).items()}
         self._prepare_last_words(self._judged[-1])
 
-    def expect_streams(self, origin: Origin) -> None:
+    def expect_streams(self, streams: StreamWatch) -> None:
         if not self._has_trained:
-            self.streams, self._watcher.random, self._has_run = origin, {}, False
+            self._streams, self._has_run = streams, False
+
+    def give_way(self) -> None:
+        """To a second resume of the same model, which need not load any streams."""
+        global _loaded_streams
+        self.close()
+        if any(load.origin is _loaded_streams.origin for load in self._loads):
+            _loaded_streams = StreamWatch()
 
     def close(self) -> None:
         _waiting.pop(id(self), None)
@@ -106,8 +112,7 @@ class Resume:
             self._read(is_late=has_trained or self._has_run)
         first = self._snapshots[0]
         with first.reading():
-            seen = self._watcher.random
-            first.drawn = {n for n, now in live_streams().items() if now not in seen.get(n, [now])}
+            first.drawn = self._streams.drawn_from()
             first.check_sharing(self._parts)
             if self.has_optimizer:
                 first.add_optimizer_state(self._parts)
@@ -131,18 +136,17 @@ class Resume:
         return [load for load in self._loads if load.has_optimizer] or self._loads
 
     def _evidence(self, load: Load, snapshot: Snapshot) -> Evidence:
-        snapshot.random = self._watcher.random
+        snapshot.random = self._streams.seen
         snapshot.errors += self._watcher.errors
-        origin, record = load.origin, load.origin.record
-        streams = self.streams if load.has_optimizer else None
-        if record and streams and streams.record and same_layout(record, streams.record):
-            of_streams = {key: streams.record.get(key, {}) for key in ("random", "unsaved_random")}
-            origin = origin._replace(record=record | of_streams)
+        origin = load.origin
+        if load.has_optimizer:
+            origin = origin._replace(record=self._streams.with_saved_streams(origin.record))
         intent = Intent(
             optimizer=load.has_optimizer,
             scheduler=self._scheduler_loaded,
-            random=streams is not None,
+            random=load.has_optimizer and self._streams.origin is not None,
             overrides=self._overrides,
+            new_weights=load.has_optimizer or not load.contents.has_earlier_weights(snapshot),
             optimizer_replaced=self.optimizer_replaced,
             weights_replaced=self.weights_replaced,
         )
@@ -159,19 +163,10 @@ class Resume:
         self._scheduler_loaded = True
 
     def _look_at_streams(self) -> None:
-        """A step may draw for its batch before the model runs, so each sign of one gets a look.
-
-        It counts for every model that waits, since the first of them to train draws for itself.
-        """
-        global _streams
-        if self._has_trained:
-            return
-        _streams = None
-        with self._watcher.reading():
-            for name, digest in live_streams().items():
-                for each in {self, *_waiting.values()}:
-                    if digest not in (seen := each._watcher.random.setdefault(name, [])):
-                        seen.append(digest)
+        """A step may draw for its batch before the model runs, so each sign of one gets a look."""
+        if not self._has_trained:
+            with self._watcher.reading():
+                self._streams.look()
 
     def _before_forward(self, model: torch.nn.Module) -> None:
         """A pass without gradients may be a reference's, whose weights are swapped in."""
@@ -190,7 +185,9 @@ class Resume:
         self._snapshots = [load.contents.new_snapshot() for load in self._judged]
         for load, snapshot in zip(self._judged, self._snapshots, strict=True):
             with snapshot.reading():
-                snapshot.add_weights(is_late, only=_weights_to_compare(load))
+                # A load of weights alone answers only for those that it asked for.
+                only = None if load.has_optimizer else load.contents.held_weights()
+                snapshot.add_weights(is_late, only)
                 scheduler = participants.scheduler_of(self._parts)
                 self._overrides = bool(getattr(scheduler, "override_opt_param_scheduler", False))
                 snapshot.add_settings(self._parts if load.has_optimizer else [], scheduler)
@@ -216,12 +213,9 @@ class Resume:
 
 def watch(load: Load) -> None:
     """A second resume of a model replaces the first. A load of weights alone adds to it."""
-    global _streams
     resume = next((each for each in _waiting.values() if each.is_about(load.contents)), None)
     if resume and resume.has_optimizer and load.has_optimizer:
-        resume.close()
-        if any(_streams is each.origin for each in resume._loads):
-            _streams = None
+        resume.give_way()
         resume = None
     resume = resume or Resume(load.contents)
     _waiting[id(resume)] = resume
@@ -231,10 +225,10 @@ def watch(load: Load) -> None:
 
 
 def note_streams(load: Load) -> None:
-    global _streams
-    _streams = load.origin
+    global _loaded_streams
+    _loaded_streams = StreamWatch(load.origin)
     for resume in _waiting.values():
-        resume.expect_streams(load.origin)
+        resume.expect_streams(_loaded_streams)
 
 
 def note_unwatched(contents: Contents) -> None:
@@ -249,15 +243,6 @@ def conclude_without_training() -> None:
     """Every rank of Megatron's loops calls it, where no training will follow the last load."""
     if resume := current(_LATEST):
         resume.conclude_without_training()
-
-
-def _weights_to_compare(load: Load) -> dict[str, torch.Tensor] | None:
-    """None means all. A load of weights alone answers only for those that it asked for."""
-    contents = load.contents
-    if load.has_optimizer or contents.is_legacy:
-        return None
-    weights = weights_of(contents.models)
-    return {name: tensor for name, tensor in weights.items() if name in contents.paths}
 
 
 def _tell_of_no_update(origin: Origin, is_resume: bool, process: int) -> None:

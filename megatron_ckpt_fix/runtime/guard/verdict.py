@@ -13,6 +13,7 @@ from .record_file import PlainSnapshot, Record, merge
 __all__ = ["Intent", "Verdict"]
 
 _UNGUARDED = "the checkpoint was saved without the guard's fingerprints"
+_REPLACED = "an earlier load is not verified, since a load followed that was not watched"
 _ADVICE = (
     "`megatron-ckpt-fix doctor` shows whether a fix is off, and `run --trace` with `parity` what "
     "it does to the run"
@@ -41,10 +42,8 @@ class Verdict:
             compare_streams(pair, set().union(*(each["drawn"] for each in snapshots)), found)
             if self.is_resume and not intent.optimizer_replaced:
                 self._compare_runs(saved, live)
-        self._is_superseded = bool(self.problems) and (
-            intent.optimizer_replaced or (intent.weights_replaced and self.has_other_weights)
-        )
-        if self._is_superseded:
+        self.excuse = self._excuse(intent)
+        if self.excuse:
             self.problems.clear()
 
     @property
@@ -54,7 +53,7 @@ class Verdict:
 
     @property
     def is_verified(self) -> bool:
-        return bool(self._found.equal) and not (self.warnings() or self._is_superseded)
+        return bool(self._found.equal) and not (self.warnings() or self.excuse)
 
     def warnings(self) -> dict[str, str]:
         """By kind, why the resume is not exact."""
@@ -72,8 +71,8 @@ class Verdict:
         found, subject = self._found, self._subject
         if warnings := self.warnings():
             return ". ".join(warnings.values())
-        if self._is_superseded:
-            return "an earlier load is not verified, since a load followed that was not watched"
+        if self.excuse:
+            return self.excuse
         if self.errors:
             return unreadable(subject, self.errors[0])
         if not self.has_record:
@@ -90,6 +89,16 @@ class Verdict:
     @property
     def _subject(self) -> str:
         return subject_of(self.is_resume)
+
+    def _excuse(self, intent: Intent) -> str:
+        """A line for problems that the job has caused on purpose, or may have."""
+        if self.has_other_weights and not intent.new_weights:
+            return (
+                f"{self._subject}: the job has put the model's earlier weights back, to train those"
+            )
+        if intent.weights_replaced and self.has_other_weights:
+            return _REPLACED
+        return _REPLACED if intent.optimizer_replaced and self.problems else ""
 
     def _compare_runs(self, saved: Record, live: Record) -> None:
         run = same_run.compare(saved, live)

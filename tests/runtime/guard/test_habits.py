@@ -17,6 +17,10 @@ NOTES = {
     "flat schedule": (WHOLE.replace("scheduler, ", ""), "flat"),
     "head from elsewhere": ("resume verified: 112 tensors", "headless"),
     "ordinary start": ("weights-only load: there is nothing to compare", "converted"),
+    "teacher alone": (
+        "weights-only load: the job has put the model's earlier weights",
+        "reference",
+    ),
     "start with a reference": ("weights-only load verified: 29 tensors", "model"),
 }
 LACKS = "lacks keys that the job asked for, so they were not restored"

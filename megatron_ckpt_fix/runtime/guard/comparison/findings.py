@@ -16,6 +16,7 @@ class Intent(NamedTuple):
     scheduler: bool
     random: bool
     overrides: bool  # The scheduler keeps this job's settings.
+    new_weights: bool = True  # They are not those that the model had before the load.
     # A further load followed, which the guard could not watch.
     optimizer_replaced: bool = False
     weights_replaced: bool = False
