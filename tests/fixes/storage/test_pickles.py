@@ -253,7 +253,9 @@ def test_dataclasses_are_rebuilt_and_other_arguments_replaced(seen):
     assert found["args"] == f"Namespace(sets=[Batch(tokens='sums')], other={other})"
     assert found["batches"] == "[Batch(tokens=tensor([0, 1, 2]))]"
     at_save, at_load = found["warnings"]
-    assert all("placeholders" in each and each.endswith(f"={NAME}") for each in (at_save, at_load))
+    assert all(
+        "placeholders" in each and each.endswith(f"={NAME} [trust]") for each in (at_save, at_load)
+    )
 
 
 def test_the_allowlist_covers_what_real_jobs_store(seen):
