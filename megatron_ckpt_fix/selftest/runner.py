@@ -17,7 +17,6 @@ from .scenarios import Adam
 ENVIRONMENT = {
     settings.DISABLE: "all",  # Each rank applies its own variant.
     settings.TRACE: "",  # And keeps its own trace.
-    settings.REPORT: "",  # The user's monitoring is for real jobs.
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -79,6 +78,7 @@ class _Worker:
         (home / "request").write_bytes(pickle.dumps(request))
         self._log = home / "log"
         hidden = {} if request.on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        hidden[settings.REPORT] = ""  # The user's monitoring is for real jobs.
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker", str(home / "request")],

@@ -4,7 +4,9 @@ import datetime
 import json
 import os
 import re
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from megatron_ckpt_fix.runtime import kinds, log, report, settings
 from megatron_ckpt_fix.runtime.disk.durable import make_durable
 from megatron_ckpt_fix.runtime.storage.single_files import read_legacy_checkpoint, read_torch_file
 from megatron_ckpt_fix.runtime.storage.unknown_names import warn_of_untrusted_in_file
-from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
+from megatron_ckpt_fix.selftest import runner
 
 USUAL = set(kinds.ALL) - {"unverified"}
 
@@ -130,9 +132,11 @@ def test_a_relative_report_stays_where_it_was(tmp_path, monkeypatch):
     assert (tmp_path / "stays.jsonl").read_text().count("\n") == 2
 
 
-def test_the_selftests_jobs_write_no_report(lines, monkeypatch):
-    monkeypatch.setenv(settings.REPORT, ENVIRONMENT[settings.REPORT])
-    assert settings.report_file() is None
+def test_the_selftests_jobs_write_no_report(lines, tmp_path):
+    request = types.SimpleNamespace(trials=[], folder=tmp_path, on_gpu=False)
+    with mock.patch("subprocess.Popen") as started:
+        runner._Worker(request)
+    assert started.call_args.kwargs["env"][settings.REPORT] == ""
 
 
 def test_a_plain_pytorch_job(lines, tmp_path):
