@@ -47,6 +47,7 @@ IN_LOOPS = {
     "guard-settings": ("0.17.1", "999"),
     "guard-position": ("0.17.1", "999"),
     "guard-data": ("0.17.1", "999"),
+    "guard-evaluation": ("0.17.1", "999"),
 }
 CORE_FIXES = [fix for fix in FIXES if fix.name not in IN_LOOPS]
 # The releases of Megatron-Bridge that need a fix: from, and until, which one.
@@ -63,6 +64,7 @@ IN_BRIDGE = {
     "guard-settings": ("0", "999"),
     "guard-position": ("0", "999"),
     "guard-data": ("0", "999"),
+    "guard-evaluation": ("0", "999"),
 }
 IN_RESILIENCY = {"resiliency-worker-hangs": ("0.6.0", "999")}
 IN_TORCH = {"fsdp2-stale-state-dict"}

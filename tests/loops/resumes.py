@@ -13,6 +13,10 @@ RNG = "rng-not-saved-per-dp-rank"
 LOADER = "data-loader-advances-host-rng"
 
 
+def verified_in(note):
+    return set(note.partition("verified: ")[2].partition(". ")[0].split(", "))
+
+
 class Runs(Jobs):
     """Named runs that share one import of Megatron. Each is made when a test first reads it."""
 
@@ -25,13 +29,14 @@ class Runs(Jobs):
         self._saves = {}  # The uninterrupted run that each resume is compared with.
         self._sources = {}  # The run whose folder it loads.
 
-    def save(self, label, disable, *options, ranks=1, uneven=False, die_on=None):
+    def save(self, label, disable, *options, ranks=1, uneven=False, die_on=None, habit=None):
         self._runs[label] = {
             "options": [*options, "--save", str(self.folder / label)],
             "disable": disable,
             "ranks": ranks,
             "uneven": uneven,
             "die_on": die_on,
+            "habit": habit,
         }
 
     def resume(self, label, saved, disable, *options, **changes):
@@ -82,6 +87,18 @@ class Runs(Jobs):
     def warnings(self, label):
         return self.ranks(label)[0]["warnings"]
 
+    def note(self, label):
+        """The guard's line, in a job without warnings."""
+        assert self.warnings(label) == [], self.warnings(label)
+        (note,) = self.ranks(label)[0]["notes"]
+        return note
+
+    def alarm(self, label, kind):
+        """The one warning, of a resume that is not called verified."""
+        (warning,) = self.warnings(label)
+        assert f"[{kind}]" in warning and self.ranks(label)[0]["notes"] == [], warning
+        return warning
+
     def parity(self, label):
         """The cause of the first difference, if there is one."""
         found = compare(self._trace(self._saves[label]), self._trace(label))
@@ -95,8 +112,9 @@ class Runs(Jobs):
     def check_verified(self, label):
         found = self.verdict(label), self.parity(label), self.warnings(label)
         assert found == (EXACT, "", []), found
-        (note,) = self.ranks(label)[0]["notes"]
-        assert "resume verified: iteration 3, " in note and "RNG" in note.partition(". ")[0]
+        note = self.note(label)
+        assert "resume verified: iteration 3, " in note
+        assert {"position", "RNG", "data", "settings"} <= verified_in(note), note
 
     def check_caught(self, label, fix):
         CAUGHT[fix].check(self.warnings(label), self.parity(label))

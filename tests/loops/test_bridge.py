@@ -6,8 +6,9 @@ from pathlib import Path
 
 import bad_checkpoints
 import pytest
+import same_run
 from expectations import IN_BRIDGE, at_least, bridge_has_fault
-from resumes import EXACT, FIXED, LOADER, STOCK, Runs
+from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron, snapshot
 
 BRIDGE = importlib.metadata.distribution("megatron-bridge")
@@ -28,6 +29,9 @@ def native(tmp_path_factory):
     runs.resume("stock", "plain-stock", STOCK)
     runs.resume("loader", "plain", LOADER)
     runs.add_random_streams("uneven")
+    same_run.add_runs(runs, same_run.IN_BRIDGE)
+    runs.save("batch", FIXED, "dataset.dataloader_type='batch'", ranks=2)
+    runs.resume("batch-fewer", "batch", FIXED, ranks=1)
     bad_checkpoints.add_runs(runs, "plain", has_train_state=True)
     with runs:
         yield runs
@@ -57,6 +61,17 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
     @pytest.fixture
     def has_train_state(self):
         return True
+
+
+class TestSameRun(same_run.SameRun):
+    @pytest.fixture
+    def same(self, native):
+        return native
+
+
+@pytest.mark.full("it needs a run on two ranks of its own")
+def test_the_loader_for_fine_tuning_reads_the_same_samples_on_fewer_ranks(native):
+    assert "data" in verified_in(native.ranks("batch-fewer")[0]["notes"][-1])
 
 
 def test_exact_with_the_import(native):
@@ -115,6 +130,20 @@ def test_doctor_tells_what_a_job_will_see(native):
     for fix, has_fault in FAULTS.items():
         assert states[fix] == ("applied" if has_fault else "fixed-upstream")
         assert in_job[fix] == states[fix]
+
+
+@pytest.mark.full("it imports the loop again")
+def test_a_patched_bridge_speaks_to_the_guard_of_a_patched_core(megatron_root, tmp_path):
+    roots = {"bridge": Path(BRIDGE.locate_file("")), "core": megatron_root}
+    trees = [copy_megatron(root, tmp_path / name) for name, root in roots.items()]
+    assert [command("patch", tree).returncode for tree in trees] == [0, 0]
+    runs = new_runs("native", tmp_path, trees)
+    runs.save("straight", STOCK)
+    runs.resume("resumed", "straight", STOCK)
+    runs.resume("ended", "straight", STOCK, "validation.skip_train=True", "train.skip_train=True")
+    with runs:
+        runs.check_verified("resumed")
+        assert "resume verified" in runs.note("ended")
 
 
 @pytest.mark.full("it imports the loop again")

@@ -2,8 +2,9 @@
 
 import bad_checkpoints
 import pytest
+import same_run
 from expectations import at_least
-from resumes import EXACT, FIXED, LOADER, STOCK, Runs
+from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron
 
 CKPT_STEP = "legacy-ckpt-step-ignored"
@@ -35,6 +36,11 @@ def runs(tmp_path_factory, has_train_state):
     runs.save("decoupled", FIXED, "--decoupled-lr", "3e-3")
     runs.resume("override", "decoupled", FIXED, OVERRIDE)
     runs.resume("override-off", "decoupled", "override-erases-group-rates", OVERRIDE)
+    same_run.add_runs(runs, same_run.IN_MEGATRON_LM)
+    same_run.add_runs_on_text(runs)
+    runs.save("own-loop", FIXED, habit="own_train")
+    runs.resume("own-loop-fixed", "own-loop", FIXED)
+    runs.resume("own-loop-epsilon", "own-loop", FIXED, "--norm-epsilon", "0.01")
     bad_checkpoints.add_runs(runs, "plain", has_train_state)
     flipped = bad_checkpoints.AT_STEP_3 | {"iter_*/*/model_optim_rng.pt": "flip"}
     runs.resume_latest("legacy-flip", "torch", "torch", FIXED, flipped)
@@ -47,6 +53,20 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
     @pytest.fixture
     def bad(self, runs):
         return runs
+
+
+class TestSameRun(same_run.SameRun, same_run.OnText):
+    @pytest.fixture
+    def same(self, runs):
+        return runs
+
+
+@pytest.mark.full("tests/runtime/guard stands in")
+def test_a_loop_of_the_jobs_own_is_not_held_to_megatrons_counters(runs):
+    note = runs.note("own-loop-fixed")
+    assert verified_in(note) & {"position", "data", "settings"} == {"settings"}
+    assert "data (no loader of Megatron's feeds this job)" in note
+    assert "epsilon is 0.01, was 1e-05" in runs.alarm("own-loop-epsilon", "settings")
 
 
 def test_a_damaged_legacy_checkpoint_ends_the_job_with_an_error(runs):

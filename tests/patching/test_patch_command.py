@@ -251,7 +251,8 @@ def test_a_bridge_checkout(tree, patch, tmp_path):
     package.mkdir(parents=True)
     (package / "__init__.py").touch()
     assert "megatron/bridge/training/optim.py cannot be found" in patch(tmp_path / "bridge")[1]
-    names = [name for name in NAMES if name != "save-overwrites-in-place"]  # It edits Bridge too.
+    in_bridge_too = "save-overwrites-in-place", "guard"
+    names = [name for name in NAMES if name not in in_bridge_too]
     only = "--only", ",".join(names)  # tests/loops patches a real Bridge.
     assert patch(tmp_path / "bridge", *only) == (0, {})
     core = shutil.copytree(tree, tmp_path / "bridge/3rdparty/Megatron-LM")

@@ -9,6 +9,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import loop_habits
 import loop_mishaps
 import numpy
 import on_cpu
@@ -22,7 +23,7 @@ from megatron_ckpt_fix.parity.hooks import Tracing
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 
 
-def train(module, words, uneven, die_on, trace):
+def train(module, words, uneven, die_on, habit, trace):
     """Neither loop has a callback in every release, so this watches its `train_step`."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
@@ -57,6 +58,8 @@ def train(module, words, uneven, die_on, trace):
     dist.destroy_process_group = lambda *args, **kwargs: None  # The launcher needs it to the end.
     if die_on:
         loop_mishaps.die_on_second_write(die_on)
+    if habit:
+        getattr(loop_habits, habit)(loop)
     seen = {"not durable": loop_mishaps.watch_syncs()}
     on_cpu.run_script(words)
     for kind, level in (("warnings", logging.WARNING), ("notes", logging.INFO)):
@@ -70,7 +73,8 @@ def answer(job):
         loop_mishaps.spoil(*run["spoil"])
     words = [script, *run["options"]]
     trace = Path(folder, f"trace-{label}")
-    work = functools.partial(train, module, words, run["uneven"], run["die_on"], trace)
+    quirks = run["uneven"], run["die_on"], run["habit"]
+    work = functools.partial(train, module, words, *quirks, trace)
     try:
         return launcher.run(work, run["ranks"], run["disable"], label)
     except RankFailed as error:

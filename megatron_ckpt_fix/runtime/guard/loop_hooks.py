@@ -1,8 +1,10 @@
 """What the guard's edits of Megatron-LM and Bridge call. The caller holds on to each result."""
 
 import inspect
+import sys
 from typing import Any
 
+from . import resume
 from .loop_progress import LOAD, LOOP, RESUMED, SAVE, Call, Loop, Progress, announce, current
 from .same_run import baseline
 from .same_run.options import option
@@ -26,6 +28,7 @@ def announce_load(options: Any, optimizer: Any, scheduler: Any) -> object:
 def announce_lm_loop(train: Any, args: Any, counters: Any, batches: Any) -> object:
     """`pretrain` calls it, since a job is free to put a loop of its own in place of `train`."""
     if getattr(inspect.unwrap(train), "__module__", "") != "megatron.training.training":
+        baseline.take_before_training(args)
         return announce(LOOP, None)
     first = counters.iteration
     moves = bool(option(args, "finetune") or option(args, "override_ckpt_iteration"))
@@ -47,6 +50,17 @@ def announce_bridge_loop(state: Any, batches: Any) -> object:
         return Progress(now.step, now.consumed_train_samples, skips and now.step != first)
 
     return _announce_loop(Loop(state.cfg, progress, progress(), batches))
+
+
+def announce_end_of_training(state_of_bridge: Any = None) -> None:
+    """Every rank calls it. A load that still waits for an update will see none."""
+    # Bridge's `train` has taken its announcement with it.
+    loop: Any = announce_bridge_loop(state_of_bridge, None) if state_of_bridge else current(LOOP)
+    if loop:
+        loop.trains = False
+    # A patched Bridge has its own copy of the guard, and the loads wait in the core's.
+    for copy in {resume, sys.modules.get("megatron.core.ckpt_fix.guard.resume", resume)}:
+        copy.conclude_without_training()
 
 
 def _announce_loop(loop: Loop) -> object:

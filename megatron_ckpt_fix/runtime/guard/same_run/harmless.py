@@ -62,7 +62,7 @@ _INITIALISATION = """
 """
 _SET_BY_MEGATRON = """
     _* iteration curr_iteration consumed_* skipped_train_samples num_floating_point_operations_*
-    model_type modelopt_enabled to_test
+    model_type modelopt_enabled to_test num_query_groups
 """
 # The embedding's shape shows what came of these.
 _VOCABULARY = "vocab_size padded_vocab_size make_vocab_size_divisible_by *pad_vocab*"
