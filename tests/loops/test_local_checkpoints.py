@@ -45,10 +45,12 @@ def flip_in_largest_tensor(path):
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
 
 
-def test_a_resume_is_exact(runs):
-    assert runs.verdict("whole") == "exact"
+def test_a_resume_is_exact_and_verified(runs):
+    runs.check_verified("whole")
+    assert "Loaded from the local checkpoint" in runs.ranks("whole")[0]["notes"][0]
 
 
 def test_a_flipped_bit_ends_the_job_where_stock_trains_on(runs):
     assert "iter_0000003_1_local.pt is damaged" in runs.result("flipped")
     assert runs.verdict("flipped-off") >= {"master weights"}
+    assert "master weights differ" in "".join(runs.warnings("flipped-off"))

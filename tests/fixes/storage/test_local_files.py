@@ -1,17 +1,25 @@
-"""Local non-persistent checkpoints on two ranks, on stock and fixed."""
+"""Local non-persistent checkpoints on two ranks, on stock and fixed: their checks and guard."""
 
 import fractions
 import json
+import logging
 import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from support import in_job
+from support import TESTS, in_job
 from test_saved_folder import flip, new_folder, of_all_ranks, on_rank_0
 
 from megatron_ckpt_fix.runtime.errors import Damaged
+from megatron_ckpt_fix.runtime.guard import record_file
+from megatron_ckpt_fix.runtime.guard.local_checkpoints import record_in
 from megatron_ckpt_fix.runtime.storage.local_files import read_local_file
+from tools.releases import RESILIENCY, unpack_resiliency
 
 
 def outcomes(checkpoint):
@@ -45,10 +53,67 @@ def flipped():
     return {"outcomes": found, "from replica": from_replica, "report": list(map(json.loads, lines))}
 
 
+def is_stock():
+    return bool(os.environ["MEGATRON_CKPT_FIX_DISABLE"])
+
+
+def job_and_checkpoints(seed):
+    """The selftest's job, the checkpoints of stock's save and of ours, and `selftest.saving`."""
+    import local
+
+    from megatron_ckpt_fix.selftest import saving
+    from megatron_ckpt_fix.selftest.job import Job
+    from megatron_ckpt_fix.selftest.scenarios import Scenario
+
+    job, scratch = Job(Scenario("", "fused", dp=2), seed), Path(os.environ["SCRATCH"])
+    stock, ours = (local.Checkpoint(scratch / name, replicated=True) for name in ("stock", "ours"))
+    return job, stock, ours, saving
+
+
+def trained():
+    job, stock, ours, saving = job_and_checkpoints(seed=1)
+    job.train_step(1)
+    checkpoint = stock if is_stock() else ours
+    metadata = saving._content_metadata(job.scenario)
+    checkpoint.save(saving._sharded_state(job, metadata, False, True), asynchronous=True)
+    on_rank_0(lambda: shutil.rmtree(checkpoint.folder / "0"))  # It comes back on another node.
+    return [float(job.train_step(step)[0]) for step in (2, 3)]
+
+
+def resumed():
+    """For each resume: the losses, and what was logged."""
+    job, stock, ours, saving = job_and_checkpoints(seed=2)
+    handler, common = (
+        logging.Handler(),
+        {"content_metadata": saving._content_metadata(job.scenario)},
+    )
+    logging.getLogger("megatron_ckpt_fix").addHandler(handler)
+
+    def resume(checkpoint, tamper=lambda: None):
+        said = []
+        handler.emit = lambda record: said.append(record.getMessage())
+        saving.dist_checkpointing = SimpleNamespace(
+            load_common_state_dict=lambda _: common, load=lambda state, _: checkpoint.load(state)
+        )
+        saving.load(job, checkpoint.folder)
+        tamper()
+        return [float(job.train_step(step)[0]) for step in (2, 3)], said
+
+    if is_stock():
+        return [resume(ours)]
+    weight = job.gpt.decoder.final_layernorm.weight
+    return resume(ours), resume(stock), resume(ours, lambda: weight.data.add_(1))
+
+
+def record_of_the_sample():
+    return record_in(read_local_file(TESTS / "samples/local-v1/iter_0000007_0_local.pt"))
+
+
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    if not resiliency:
-        pytest.skip("this release is not tested with nvidia-resiliency-ext")
+def seen(tmp_path_factory, resiliency, is_sample):
+    if is_sample and not resiliency:
+        pytest.skip("the newest release stands in")
+    resiliency = resiliency or unpack_resiliency(sys.executable, min(RESILIENCY))
     scratch = str(tmp_path_factory.mktemp("folders"))
     with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
         yield jobs
@@ -79,6 +144,30 @@ def test_each_save_and_each_whole_load_is_reported_once(seen):
     assert {(line["format"], line["iteration"]) for line in lines} == {("local", 3)}
     events = [(line["event"], line.get("asynchronous")) for line in lines]
     assert events == [("save", False), ("save", True), *[("load", None)] * 3]
+
+
+@pytest.mark.release
+@pytest.mark.job
+def test_a_resume_from_a_local_checkpoint_ends_in_a_verdict(seen):
+    losses, with_fixes = seen["trained"]
+    stock, (ours, stocks, tampered) = seen["resumed"]
+    assert losses == with_fixes == ours[0] == stocks[0] != tampered[0]
+    assert stock == [[losses, []]]  # It reads what we wrote.
+    for (_, (line,)), words in (
+        (ours, "resume verified: "),
+        (stocks, "resume not verified: "),
+        (tampered, "resume is not exact: weights differ (decoder.final_layernorm.weight)"),
+    ):
+        assert words in line and "Loaded from the local checkpoint" in line
+
+
+@pytest.mark.release
+@pytest.mark.job
+@pytest.mark.full("the record has the format of ckpt_guard.json, whose sample stands in")
+def test_version_1_of_the_record_is_still_found(seen):
+    expected = record_file.read(TESTS / "samples/guard-v1")
+    del expected["witness"]
+    assert seen["record_of_the_sample"][1] == expected
 
 
 @pytest.fixture
