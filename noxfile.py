@@ -19,6 +19,8 @@ from tools import releases
 _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
 _PYTEST_ON_TWO_CORES = "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--no-loadscope-reorder"
 _WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
+# Ray is a large install, and the sample would select no test of the other file.
+_NOT_IN_SAMPLE = "test_ray.py", "test_local_checkpoints.py"
 _CONDA_FORGE = ["--channel", "conda-forge"]
 
 nox.options.default_venv_backend = "venv"
@@ -212,7 +214,7 @@ def _run_loops(session: nox.Session, chosen: Collection[str], *options: str) -> 
                     env=_path(*base, *_loop_extras(python, release, test)),
                 )
                 for test in _loop_tests(release)
-                if not (test == "test_ray.py" and "--sample" in options)  # Ray is a large install.
+                if not (test in _NOT_IN_SAMPLE and "--sample" in options)
             ]
         for run in runs:
             run.result()
@@ -223,6 +225,7 @@ def _loop_tests(release: str) -> list[str]:
         "test_megatron_lm.py": releases.WITH_MEGATRON_LM,
         "test_bridge.py": releases.BRIDGE,
         "test_ray.py": releases.WITH_RAY,
+        "test_local_checkpoints.py": releases.BRIDGE.keys() & releases.RESILIENCY,
     }
     return [test for test, known in runs_on.items() if release in known]
 
@@ -231,7 +234,7 @@ def _loop_extras(python: str, release: str, test: str) -> list[Path]:
     """The further folders that a test file needs on its path."""
     if test == "test_ray.py":
         return [releases.install_apart(python, releases.WITH_RAY[release])]
-    if test != "test_bridge.py":
+    if test not in ("test_bridge.py", "test_local_checkpoints.py"):
         return []
     bridge, transformers = releases.BRIDGE[release]
     extras = [

@@ -38,6 +38,7 @@ IN_LOOPS = {
     "legacy-ckpt-step-ignored": ("0.17.1", "0.21.0"),
     "override-erases-group-rates": ("0.20.1", "999"),
     "resiliency-worker-hangs": ("999", "999"),  # Its witness is in test_faults.py.
+    "local-checkpoint-read-unchecked": ("999", "999"),  # nvidia-resiliency-ext's too.
     "fsdp2-stale-state-dict": ("999", "999"),  # torch's: see tests/pytorch.
     "train-state-read-unchecked": ("0.20.1", "999"),
     "tracker-written-in-place": ("0.17.1", "999"),
@@ -66,7 +67,10 @@ IN_BRIDGE = {
     "guard-data": ("0", "999"),
     "guard-evaluation": ("0", "999"),
 }
-IN_RESILIENCY = {"resiliency-worker-hangs": ("0.6.0", "999")}
+IN_RESILIENCY = {
+    "resiliency-worker-hangs": ("0.6.0", "999"),
+    "local-checkpoint-read-unchecked": ("0.6.0", "999"),
+}
 IN_TORCH = {"fsdp2-stale-state-dict"}
 # Where a fix still edits a release although less of the fault is left, or none of it.
 # From which release of megatron-core on, and the word for it in the table of fixes.

@@ -1,6 +1,14 @@
 """The fixes that watch a save and a resume, and change neither."""
 
-from . import data, evaluation, partial_loads, position, settings, state
+from . import data, evaluation, local_checkpoints, partial_loads, position, settings, state
 
 # The position gives the patch its number, so a new fix goes last.
-FIXES = (state.FIX, settings.FIX, position.FIX, data.FIX, partial_loads.FIX, evaluation.FIX)
+FIXES = (
+    state.FIX,
+    settings.FIX,
+    position.FIX,
+    data.FIX,
+    partial_loads.FIX,
+    evaluation.FIX,
+    local_checkpoints.FIX,
+)
