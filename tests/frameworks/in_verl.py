@@ -37,6 +37,20 @@ class HuggingFaceFiles:
         return Path(folder, f"model-{torch.distributed.get_rank()}.safetensors")
 
 
+def queue_without_overlap():
+    """Megatron mixes up the results of saves that overlap, and verl starts up to three at once."""
+    from megatron.core.dist_checkpointing.strategies.base import async_calls
+
+    schedule = async_calls.schedule_async_request
+
+    def wait_and_schedule(request):
+        async_calls.maybe_finalize_async_calls(blocking=True)
+        return schedule(request)
+
+    async_calls.schedule_async_request = wait_and_schedule
+    return async_calls
+
+
 class Trainer:
     def __init__(
         self,
@@ -51,8 +65,8 @@ class Trainer:
     ):
         self.job = job = small_gpt.new_job(seed, **options)
         self.optimizer = job.optimizer
-        self.scores_first, self.async_save = scores_first, async_save
-        self.param_offload = param_offload
+        self.scores_first, self.param_offload = scores_first, param_offload
+        self.queue = queue_without_overlap() if async_save else None
         schedule = {"lr_decay_style": "constant", **dict(schedule)}  # As in verl's YAML files.
         rates = McoreOptimizerConfig(lr=1e-2, total_training_steps=20, **schedule)
         job.scheduler = get_megatron_optimizer_param_scheduler(job.optimizer, rates)
@@ -101,7 +115,5 @@ class Trainer:
         self.engine.save_checkpoint(str(folder / ACTOR), global_step=3)
 
     def finish(self):
-        if self.async_save:
-            from megatron.core.dist_checkpointing.strategies.base import async_calls
-
-            async_calls.maybe_finalize_async_calls(blocking=True)
+        if self.queue:
+            self.queue.maybe_finalize_async_calls(blocking=True)

@@ -1,5 +1,7 @@
 """verl's own save and load, which keep weights, optimizer and RNG state in separate folders."""
 
+import shutil
+
 import pytest
 from expectations import at_least
 from runs import OFFLOAD, Runs
@@ -45,6 +47,18 @@ def test_cpu_offload_drifts_on_stock(verl):
 @pytest.mark.parametrize("case", ["hugging-face", "dist-ckpt-param-offload"])
 def test_a_lost_moment_is_named(verl, case):
     verl.check_lost_moment(**CASES[case])
+
+
+@pytest.mark.full("CI runs one case")
+def test_a_changed_weight_in_the_hugging_face_files_is_named(verl, tmp_path):
+    straight = verl.start()
+    changed = shutil.copytree(straight.folder, tmp_path / "run")
+    (file,) = changed.rglob("*.safetensors")
+    content = bytearray(file.read_bytes())
+    content[-2] ^= 1
+    file.write_bytes(content)
+    (verdict,) = verl.resume(straight, load=str(changed), strict="").verdicts
+    assert verdict.startswith("resume is not exact") and "weights differ" in verdict
 
 
 @pytest.mark.full("CI runs one case")
