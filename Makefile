@@ -43,7 +43,7 @@ matrix: .venv/installed
 loops: .venv/installed
 	$(BIN)/nox --session loops -- $(RELEASES)
 
-# FRAMEWORKS="verl swift" chooses some. slime needs SLIME=DIR SLIME_MEGATRON=DIR.
+# FRAMEWORKS="verl swift" chooses some, and SAMPLE=1 one case. slime: SLIME=DIR SLIME_MEGATRON=DIR
 frameworks: .venv/installed
 	$(BIN)/nox --session frameworks -- $(FRAMEWORKS) $(if $(SAMPLE),--sample) \
 		--slime="$(SLIME)" --megatron="$(SLIME_MEGATRON)"
