@@ -60,4 +60,4 @@ def test_a_tracker_that_was_never_saved_is_named(skyrl):
     resumed = skyrl.resume(straight, strict="")
     assert "loss" in resumed.drift_from(straight)
     (verdict,) = resumed.verdicts
-    assert "model-parallel-rng" in verdict
+    assert verdict.startswith("resume is not exact") and "model-parallel-rng" in verdict

@@ -10,7 +10,6 @@ CASES = {
     "actor": {},
     "reference": {"flags": REFERENCE},
     "reference-and-teacher": {"flags": f"{REFERENCE} {TEACHER}"},
-    "critic": {"flags": "--advantage-estimator ppo", "role": "critic"},
     "sleeping": {"flags": f"{REFERENCE} --offload-train", "ranks": 2},
     "cpu-offload": {"flags": OFFLOAD},
 }
@@ -30,6 +29,18 @@ def test_a_resume_is_exact_and_verified(slime, case):
 
 def test_a_reference_that_was_converted_with_the_fixes(slime):
     slime.check_exact(base=slime.export(FIXED), flags=REFERENCE)
+
+
+def test_a_critic_is_warned_of_its_new_head_and_then_resumes_in_strict_mode(slime):
+    critic = {"flags": "--advantage-estimator ppo", "role": "critic"}
+    straight = slime.start(strict="data,settings,fresh-start", base=slime.export(), **critic)
+    (warning,) = straight.warnings
+    assert "output_layer.bias" in warning and warning.endswith("[state]")
+    resumed = slime.resume(straight, strict="1")
+    assert resumed.drift_from(straight) == set()
+    (verdict,) = resumed.verdicts
+    assert verdict.startswith("resume verified: ")
+    slime.check_on_disk(straight)
 
 
 def test_cpu_offload_drifts_on_stock(slime):
