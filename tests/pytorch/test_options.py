@@ -187,9 +187,10 @@ def test_what_is_left_out_of_a_load_is_not_claimed(tmp_path):
     def work():
         pytorch.save(tmp_path, **(job := new_job(steps=1, precision="fp16")).parts)
         pytorch.load(tmp_path, job.model, job.optimizers)
-        return said[-1].partition("Not compared: ")[2]
+        return said[-1].partition("Not compared: ")[2].partition(". Loaded from")[0]
 
     left_out = "data position (not loaded), scheduler (not loaded), loss scale (not loaded)"
+    left_out += ", data (no loader of Megatron's feeds this job)"
     assert on_ranks(1, work) == [left_out]
 
 
