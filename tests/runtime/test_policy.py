@@ -97,7 +97,8 @@ def test_other_ranks_raise_but_do_not_write(lines, monkeypatch):
 def test_the_lines_keep_the_fields_of_the_stored_sample(lines):
     report.Timer("save", "torch_dist").finish("s3://bucket/run", asynchronous=True)
     report.Timer("load", "torch_dist").finish(Path("run"))
-    log.log_warning("two\nlines, and a name that is no UTF-8: \udcff", kinds.LAYOUT)
+    with mock.patch.object(log, "console"):  # pytest-xdist cannot pass on such a log.
+        log.log_warning("two\nlines, and a name that is no UTF-8: \udcff", kinds.LAYOUT)
     stored = (TESTS / "samples/report-v1/report.jsonl").read_text().splitlines()
     for old, new in zip(map(json.loads, stored[:3]), lines(), strict=True):
         assert (new["version"], new["event"]) == (old["version"], old["event"])
