@@ -1,6 +1,7 @@
 """Reading the next samples of datasets that resist it. tests/loops has Megatron's own."""
 
 import argparse
+import json
 import os
 import random
 import socket
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from support import TESTS
 
 from megatron_ckpt_fix.runtime.guard import loop_hooks, loop_progress, same_run
 from megatron_ckpt_fix.runtime.guard.random_streams import live_streams
@@ -63,6 +65,23 @@ def described(dataset, start=0, now=8, total=100, rank=0, **options):
 def between(before, after, now=8, total=100):
     runs = described(before, 0, now, total), described(after, now, now)
     return same_run.compare(*({"tensors": {}, "run": run} for run in runs))
+
+
+def run_of_the_sample(first=0, **changes):
+    rows = [
+        {"tokens": torch.arange(n, n + 3), "mask": torch.ones(2), "text": f"row {n}", "ids": [n]}
+        for n in range(first, first + 100)
+    ]
+    options = {"params_dtype": torch.bfloat16, "moe_layer_freq": [0, 1] * 40, "rotary_base": 10000}
+    return described(rows, 8, 8, **options | changes)
+
+
+def test_the_stored_sample_is_still_compared():
+    saved = {"tensors": {}, "run": json.loads((TESTS / "samples/guard-v1/run.json").read_text())}
+    same = same_run.compare(saved, {"tensors": {}, "run": run_of_the_sample()})
+    assert same == (["data", "settings"], [], {}, {})
+    other = same_run.compare(saved, {"tensors": {}, "run": run_of_the_sample(1, rotary_base=5)})
+    assert other.differences.keys() == {"data", "settings"}
 
 
 def test_the_same_samples_under_other_paths_and_with_a_new_key():
