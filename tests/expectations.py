@@ -218,6 +218,7 @@ CAUGHT = {
     ),
     "legacy-ckpt-step-ignored": Caught("weights differ", "lost-state"),
     "legacy-files-read-unchecked": Caught("weights differ", "lost-state"),
+    "local-checkpoint-read-unchecked": Caught("master weights differ", NOT_RUN),
     "train-state-read-unchecked": Caught("position: iteration is", NOT_RUN),
     "checkpoint-read-unchecked": Caught("weights differ", NOT_RUN),
     "foreign-shard-unnoticed": Caught("weights differ", NOT_RUN),

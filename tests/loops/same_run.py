@@ -9,7 +9,7 @@ from resumes import EXACT, FIXED, verified_in
 
 IN_MEGATRON_LM = {
     "epsilon": "--norm-epsilon 0.01",
-    "harmless": "--log-interval 2 --micro-batch-size 1 --save-interval 2 --manual-gc",
+    "harmless": "--log-interval 2 --save-interval 2 --manual-gc",
     "beta": "--adam-beta2 0.5",
     "no-optimizer": "--no-load-optim",
     "style": "--lr-decay-style linear --use-checkpoint-opt-param-scheduler",
@@ -23,7 +23,7 @@ IN_MEGATRON_LM = {
 }
 IN_BRIDGE = {
     "epsilon": "model.layernorm_epsilon=0.01",
-    "harmless": "logger.log_interval=2 train.micro_batch_size=1 train.manual_gc=True",
+    "harmless": "logger.log_interval=2 train.manual_gc=True",
     "beta": "optimizer.adam_beta2=0.5",
     "no-optimizer": "checkpoint.load_optim=False",
     "style": "scheduler.lr_decay_style='linear' scheduler.use_checkpoint_opt_param_scheduler=True",

@@ -212,6 +212,17 @@ def head_lacking(job):
     get(job, "headless", strict="log_unexpected")
 
 
+def object_lacking(job):
+    """Its placeholder is the same as that of one that is there."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.mapping import ShardedObject
+
+    template = state_of(job, "model", True)
+    template |= {key: ShardedObject(key, None, (1,), (0,)) for key in ("random", "loader")}
+    dist_checkpointing.load(template, str(ROOT / "actor"), strict="log_unexpected")
+    job.optimizer.reload_model_params()
+
+
 def head_from_elsewhere(job):
     head_lacking(job)
     get(job, "model", "model")
@@ -263,6 +274,7 @@ HABITS = {
     "teacher alone": teacher_alone,
     "start from nothing loaded": start_from_nothing_loaded,
     "head lacking": head_lacking,
+    "object lacking": object_lacking,
     "head from elsewhere": head_from_elsewhere,
     "key lacking on a fork": key_lacking_on_a_fork,
     "no scheduler": without_scheduler,
@@ -353,7 +365,34 @@ def resume_apart():
     return heard()
 
 
+def frozen_stages(resuming):
+    """An actor and a critic, whose optimizers both train nothing on the first rank."""
+    from megatron.core import distributed
+    from megatron.core.pipeline_parallel import schedules
+
+    wrap, backward = distributed.DistributedDataParallel.__init__, schedules.backward_step
+
+    def wrap_frozen(wrapper, config, ddp_config, module, *args, **kwargs):
+        module.requires_grad_(dist.get_rank() > 0)
+        wrap(wrapper, config, ddp_config, module, *args, **kwargs)
+
+    distributed.DistributedDataParallel.__init__ = wrap_frozen
+    schedules.backward_step = backward if dist.get_rank() else lambda *args, **kwargs: [None]
+    stages = dataclasses.replace(PLAIN, pp=2)
+    jobs = {"pp-actor": new_job(stages, 1), "pp-critic": fresh(stages)}
+    for name, job in jobs.items() if resuming else ():
+        get(job, name)
+    for job in jobs.values():
+        job.train_step(1)
+    for name, job in () if resuming else jobs.items():
+        put(job, name)
+    return heard()
+
+
 def answer(name):
+    if name == "frozen_stages":
+        runs = (functools.partial(frozen_stages, resuming) for resuming in (False, True))
+        return [launcher.run(work, 2, "", name) for work in runs][1][0]
     save, work, ranks = (save_all, globals()[name], 1)
     if name == "resume_apart":
         save, ranks = save_apart, 2

@@ -1,6 +1,6 @@
 """The fixes that watch a save and a resume, and change neither."""
 
-from . import data, evaluation, local_checkpoints, partial_loads, position, settings, state
+from . import data, evaluation, local_checkpoints, missing_keys, position, settings, state
 
 # The position gives the patch its number, so a new fix goes last.
 FIXES = (
@@ -8,7 +8,7 @@ FIXES = (
     settings.FIX,
     position.FIX,
     data.FIX,
-    partial_loads.FIX,
+    missing_keys.FIX,
     evaluation.FIX,
     local_checkpoints.FIX,
 )

@@ -8,9 +8,9 @@ _STORED = "MCoreTensorAwareStateDict(common=common_state_dict, sharded_state_dic
 FIX = Fix(
     name="guard-local-checkpoints",
     title="Check a resume from a local checkpoint too",
-    symptom="A resume from a local non-persistent checkpoint silently loses state.",
+    symptom="Nothing says whether a resume from a local non-persistent checkpoint has lost state.",
     cause="Such a checkpoint does not pass through `dist_checkpointing.save` and `load`, and its "
-    "ranks share no folder. The fix stores the guard's fingerprints inside rank 0's file.",
+    "ranks share no folder. The fix stores the guard's fingerprints inside each rank's file.",
     upstream="Release 0.21.0 has no such check.",
     shown_by="test_a_resume_from_a_local_checkpoint_ends_in_a_verdict",
     needs=("guard",),
@@ -19,8 +19,8 @@ FIX = Fix(
             Before(
                 _SAVE,
                 anchor="cls._validate_params(algo)",
-                code="guard_record = gather_record(sharded_state_dict)",
-                uses=("guard.saving.gather_record",),
+                code="guard_snapshot = fingerprint(sharded_state_dict)",
+                uses=("guard.saving.fingerprint",),
             )
         ),
         Edit.of(
@@ -29,9 +29,9 @@ FIX = Fix(
                 anchor=f"return {_STORED}, cacheable_distribution",
                 code=f"""
                     tensor_aware = {_STORED}
-                    return with_record(tensor_aware, guard_record), cacheable_distribution
+                    return with_snapshot(tensor_aware, guard_snapshot), cacheable_distribution
                 """,
-                uses=("guard.local_checkpoints.with_record",),
+                uses=("guard.local_checkpoints.with_snapshot",),
             )
         ),
         Edit.of(

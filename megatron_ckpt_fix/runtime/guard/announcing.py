@@ -9,7 +9,7 @@ from ..collectives import broadcast_from_rank_0, gather_to_rank_0, rank
 from ..errors import Damaged
 from ..paths import AnyPath, is_local
 from . import record_file
-from .record_file import Record
+from .record_file import PlainSnapshot, Record
 from .snapshot import Snapshot
 from .verdict import Intent, Verdict, subject_of
 
@@ -53,15 +53,12 @@ def gather_and_judge(loads: Sequence[Evidence]) -> None:
         verdicts = []
         for load, ranks in zip(loads, zip(*gathered, strict=True), strict=True):
             snapshots, intents = [each for each, _ in ranks], [Intent(*i) for _, i in ranks]
-            verdicts.append((load.origin, Verdict(load.origin.record, snapshots, intents)))
+            verdicts.append((load.origin, _verdict(load.origin.record, snapshots, intents)))
         _warn_of_all([each for pair in _in_use(verdicts) for each in _announce(*pair)])
 
     # Plain values only, since a patched tree's classes have another module than the import's.
     gathered = gather_to_rank_0([(each.snapshot.as_plain(), tuple(each.intent)) for each in loads])
-    if settings.strict_kinds():
-        broadcast_from_rank_0(judge)
-    elif gathered:
-        judge()
+    broadcast_from_rank_0(judge)  # So rank 0's strict mode is every rank's.
 
 
 def announce_unverified(origin: Origin, is_resume: bool, text: str, kind: str = "") -> None:
@@ -74,6 +71,18 @@ def announce_unverified(origin: Origin, is_resume: bool, text: str, kind: str = 
         log.warn(line, kind)
     else:
         log.log_note(line)
+
+
+def _verdict(
+    saved: Record | None, snapshots: list[PlainSnapshot], intents: list[Intent]
+) -> Verdict:
+    """A failure of the comparison is a warning, and must not cost the job its resume."""
+    try:
+        return Verdict(saved, snapshots, intents)
+    except Exception as error:
+        verdict = Verdict(None, snapshots, intents)
+        verdict.errors.append(f"{type(error).__name__}: {error}")
+        return verdict
 
 
 def _in_use(verdicts: list[tuple[Origin, Verdict]]) -> list[tuple[Origin, Verdict]]:

@@ -39,7 +39,7 @@ class GuardedLoad:
             self._contents.remember_weights()
         self._requests = Requests(template)
         # Waiting for a rank that is not loading would hang the job.
-        self._together = self._contents is not None and (
+        self.is_on_all_ranks = self._contents is not None and (
             dist.get_world_size() == 1
             or (group in (None, dist.group.WORLD) and (validating or is_loop_loading()))
         )
@@ -49,7 +49,7 @@ class GuardedLoad:
         if not (contents := self._contents):
             return
         origin = origin_of(self._folder, participants.label_of(contents.models), read)
-        if self._together:
+        if self.is_on_all_ranks:
             loading.follow(loading.describe_load(origin, contents, self._requests, loaded), loaded)
         else:
             loading.stand_back(origin, contents)
@@ -69,4 +69,4 @@ def guard_legacy_load(file: AnyPath, models: Any, optimizer: bool, streams: bool
         contents = Contents({}, models)
         if not optimizer:
             contents.remember_weights()
-        loading.follow(Load(origin, contents, optimizer, streams, None, Delivery(set(), {})))
+        loading.follow(Load(origin, contents, optimizer, streams, None, Delivery(set(), [])))

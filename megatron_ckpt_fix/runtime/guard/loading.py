@@ -2,27 +2,28 @@
 
 from typing import Any
 
-import torch
-
 from .. import kinds
 from ..collectives import all_reduce_flags
+from ..trees import OF_MEGATRON, leaves
 from . import resume
 from .announcing import Evidence, Origin, announce_unverified, gather_and_judge
 from .contents import Contents
 from .random_streams import streams_in
-from .requests import Delivery, Requests, value_at
+from .requests import Requests
 from .resume import Load
 from .verdict import Intent, subject_of, unguarded, unreadable
 
 
 def describe_load(origin: Origin, contents: Contents, requests: Requests, loaded: Any) -> Load:
-    delivery, has_streams = Delivery(set(), {}), False
+    has_streams = False
     reader = contents.new_snapshot()
     with reader.reading():
-        delivery, has_streams = requests.delivery(loaded), any(streams_in(loaded))
+        has_streams = any(streams_in(loaded))
     contents.errors = reader.errors
     iteration = loaded.get("iteration")
-    return Load(origin, contents, contents.has_optimizer, has_streams, iteration, delivery)
+    return Load(
+        origin, contents, contents.has_optimizer, has_streams, iteration, requests.delivery()
+    )
 
 
 def follow(load: Load, loaded: Any = None) -> None:
@@ -40,7 +41,7 @@ def follow(load: Load, loaded: Any = None) -> None:
         text = unreadable(subject_of(load.has_optimizer), error)
         announce_unverified(origin, load.has_optimizer, text, kinds.STORAGE)
     elif optimizers and (untrained or not models) and not contents.is_legacy:
-        text = "resume not verified: no optimizer of Megatron's trains a model of Megatron's"
+        text = "resume not verified: the guard cannot tell which optimizer trains this model"
         announce_unverified(origin, True, text, kinds.UNVERIFIED)
     elif models and untrained and not contents.is_legacy:
         if news:
@@ -72,8 +73,9 @@ def _judge_as_loaded(load: Load, loaded: Any) -> None:
     """No update will come at which the ranks could compare, so they do it now."""
     snapshot = load.contents.new_snapshot()
     with snapshot.reading():
-        values = {name: value_at(loaded, path) for name, path in load.contents.paths.items()}
-        snapshot.add_weights(only={n: v for n, v in values.items() if isinstance(v, torch.Tensor)})
+        values = dict(leaves(loaded, OF_MEGATRON))
+        paths = load.contents.paths.items()
+        snapshot.add_weights(only={name: values[path] for name, path in paths if path in values})
     snapshot.add_lacking(load.origin.checkpoint, load.delivery.lacking)
     intent = Intent(optimizer=False, scheduler=False, random=False, overrides=False)
     gather_and_judge([Evidence(load.origin, snapshot, intent)])

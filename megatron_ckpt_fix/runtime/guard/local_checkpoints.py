@@ -1,41 +1,49 @@
 """The record of a local checkpoint, whose ranks share no folder in which to keep it.
 
-It is an attribute of rank 0's `MCoreTensorAwareStateDict`. So it is written and replicated with
-that rank's file, and stock never reads it. In the common state, every rank would need a copy.
+Each rank's snapshot is an attribute of its `MCoreTensorAwareStateDict`. So it is written and
+replicated with that rank's file, and stock never reads it. Such saves are frequent, so the
+snapshots are gathered and merged only at a load.
 """
 
 from typing import Any, TypeVar
 
 from .. import kinds, log
+from ..collectives import gather_to_rank_0
+from ..errors import Damaged, require_version
 from . import record_file
 from .hooks import GuardedLoad
-from .record_file import Record
+from .record_file import PlainSnapshot, Record
 
 _Stored = TypeVar("_Stored")
 _ATTRIBUTE = "ckpt_guard"
+_VERSION = 1
 _NAME = "the local checkpoint"
 
 
-def with_record(stored: _Stored, record: Record | None) -> _Stored:
-    """As text, which names no class of ours for stock to import."""
-    if record:
-        setattr(stored, _ATTRIBUTE, record_file.encode(record))
-        if errors := record["errors"]:
-            message = f"a resume from this save cannot be verified: {errors[0]}"
-            log.log_warning(message, kinds.STORAGE)
+def with_snapshot(stored: _Stored, snapshot: PlainSnapshot) -> _Stored:
+    """It holds built-in types alone, so stock has no class of ours to import."""
+    setattr(stored, _ATTRIBUTE, {"version": _VERSION, "snapshot": snapshot})
+    if errors := snapshot["errors"]:
+        log.log_warning(f"a resume from this save cannot be verified: {errors[0]}", kinds.STORAGE)
     return stored
 
 
-def record_in(stored: object) -> Record | None:
-    text = getattr(stored, _ATTRIBUTE, None)
-    return record_file.decode(text, f"the guard's record in {_NAME}") if text else None
+def merged(attributes: list[Any]) -> Record | None:
+    """Takes each rank's, which is None in a file that stock has saved."""
+    if not all(attributes):
+        return None
+    for each in attributes:
+        require_version(each["version"], _VERSION, f"the guard's record in {_NAME}", Damaged)
+    return record_file.merge([each["snapshot"] for each in attributes])
 
 
 class GuardedLocalLoad:
     """Made from the template, and finished with what was loaded."""
 
     def __init__(self, stored: object, template: Any, validating: bool) -> None:
-        self._stored, self._load = stored, GuardedLoad(template, _NAME, validating)
+        self._own = getattr(stored, _ATTRIBUTE, None)
+        self._load = GuardedLoad(template, _NAME, validating)
 
     def finish(self, loaded: Any) -> None:
-        self._load.finish(loaded, read=lambda: record_in(self._stored))
+        attributes = gather_to_rank_0(self._own) if self._load.is_on_all_ranks else [None]
+        self._load.finish(loaded, read=lambda: merged(attributes))

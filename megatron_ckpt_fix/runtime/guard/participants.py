@@ -53,7 +53,7 @@ def models_trained_with(state: Iterable[Any]) -> list[torch.nn.Module]:
 
 
 def optimizers_of(models: list[torch.nn.Module]) -> list[Any]:
-    """If none trains these on this rank, those that train nothing: they too take every step."""
+    """If none trains these on this rank, one that trains nothing: it too takes every step."""
     unclaimed = {id(param) for model in models for param in model.parameters()}
     training, idle = [], []
     for part in reversed(_optimizers()):  # The newest replaces any that were dropped.
@@ -63,7 +63,17 @@ def optimizers_of(models: list[torch.nn.Module]) -> list[Any]:
         elif params & unclaimed:
             unclaimed -= params
             training.append(part)
-    return (training or idle)[::-1]
+    return training[::-1] or _idle_for(models, idle[::-1])
+
+
+def _idle_for(models: list[torch.nn.Module], idle: list[Any]) -> list[Any]:
+    """None where that is in doubt: with another model's, the ranks would compare out of step."""
+
+    def is_built_for_these(part: Any) -> bool:
+        chunks = getattr(part, "model_chunks", ())  # Only the distributed optimizer has them.
+        return any(module in models for chunk in chunks for module in chunk.modules())
+
+    return list(filter(is_built_for_these, idle)) or (idle if len(idle) == 1 else [])
 
 
 def scheduler_of(parts: list[Any]) -> Any:

@@ -1,10 +1,8 @@
 """`ckpt_guard.json`: the fingerprints of all ranks' live state, merged, as it was at the save."""
 
-import contextlib
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,7 +17,7 @@ Record = dict[str, Any]
 
 
 class PlainSnapshot(TypedDict):
-    """What a rank sends of its `Snapshot`."""
+    """What a rank sends of its `Snapshot`. Local checkpoints store it, so it is a format too."""
 
     coordinates: list[int]
     setup: set[str]
@@ -81,19 +79,11 @@ def _merged_tensors(snapshots: list[PlainSnapshot]) -> dict[str, dict[str, list[
     return dict(tensors)
 
 
-def encode(record: Record) -> str:
-    return json.dumps({"version": _VERSION, "crc32": _checksum(record), "record": record})
-
-
-def decode(text: str | bytes, source: object) -> Record:
-    with _as_damage(source):
-        return _checked(text, source)
-
-
 def write(folder: Path, witness: Path, record: Record) -> None:
     """`witness` is a file of the same save, which any later save would replace."""
     path = witness.relative_to(folder).as_posix()
-    text = encode(record | {"witness": [path, sidecar.describe(witness)]})
+    record = record | {"witness": [path, sidecar.describe(witness)]}
+    text = json.dumps({"version": _VERSION, "crc32": _checksum(record), "record": record})
     with replacing(folder / GUARD, follow_link=False) as temporary:
         Path(temporary).write_text(text)
 
@@ -103,30 +93,21 @@ def read(folder: Path) -> Record | None:
     path = folder / GUARD
     if not path.exists():
         return None
-    with _as_damage(path, ". It holds only fingerprints, so you may remove it"):
-        record = _checked(path.read_bytes(), path)
+    try:
+        found = json.loads(path.read_bytes())
+        require_version(found["version"], _VERSION, path, Damaged)
+        record: Record = found["record"]
+        if found["crc32"] != _checksum(record):
+            raise ValueError("it fails its CRC-32")
         name, description = record["witness"]
         if not all(map(is_plain_name, name.split("/"))):
             raise ValueError("it names a file outside its folder")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(
+            f"{path} is damaged ({error!r}). It holds only fingerprints, so you may remove it"
+        ) from None
     is_current = (folder / name).is_file() and sidecar.describe(folder / name) == description
     return record if is_current else None
-
-
-def _checked(text: str | bytes, source: object) -> Record:
-    found = json.loads(text)
-    require_version(found["version"], _VERSION, source, Damaged)
-    record: Record = found["record"]
-    if found["crc32"] != _checksum(record):
-        raise ValueError("it fails its CRC-32")
-    return record
-
-
-@contextlib.contextmanager
-def _as_damage(source: object, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Damaged(f"{source} is damaged ({error!r}){advice}") from None
 
 
 def _checksum(value: Any) -> str:

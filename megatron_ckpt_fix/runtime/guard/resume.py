@@ -118,9 +118,9 @@ class Resume:
                 first.add_optimizer_state(self._parts)
             elif has_trained:
                 first.check_masters(self._parts)
-        got = set().union(*(load.delivery.got for load in self._loads))
         for load in self._loads:
-            keys = [key for key, tensor in load.delivery.lacking.items() if tensor not in got]
+            got = set().union(*(other.delivery.got for other in self._loads if other is not load))
+            keys = [key for key in load.delivery.lacking if key not in got]
             first.add_lacking(load.origin.checkpoint, keys)
         pairs = zip(self._judged, self._snapshots, strict=True)
         gather_and_judge([self._evidence(load, snapshot) for load, snapshot in pairs])

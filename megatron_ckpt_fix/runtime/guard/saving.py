@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .. import components, kinds, log
-from ..collectives import gather_to_rank_0
 from . import participants, record_file, same_run
 from .contents import Contents
 from .loop_progress import position
@@ -34,12 +33,6 @@ def fingerprint(state: Any, models: list[torch.nn.Module] | None = None) -> Plai
             snapshot.add_fact(components.POSITION, position(state.get("iteration")))
         snapshot.run = same_run.describe(resumed=False)
     return snapshot.as_plain()
-
-
-def gather_record(state: Any) -> Record | None:
-    """On rank 0. Call it before anything in the state dict is changed."""
-    snapshots = gather_to_rank_0(fingerprint(state))
-    return record_file.merge(snapshots) if snapshots else None
 
 
 def store_record(folder: Path, witness: Path, record: Record) -> None:

@@ -42,6 +42,8 @@ class Verdict:
             compare_streams(pair, set().union(*(each["drawn"] for each in snapshots)), found)
             if self.is_resume and not intent.optimizer_replaced:
                 self._compare_runs(saved, live)
+            elif saved.get("run"):
+                found.left_out.append("data and settings (the load is no resume)")
         self.excuse = self._excuse(intent)
         if self.excuse:
             self.problems.clear()
@@ -103,6 +105,7 @@ class Verdict:
     def _compare_runs(self, saved: Record, live: Record) -> None:
         run = same_run.compare(saved, live)
         self._found.equal += run.equal
+        self._found.changed += run.changed
         self._found.left_out += run.left_out
         self._differences, self.remarks = run.differences, run.remarks
 

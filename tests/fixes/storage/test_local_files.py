@@ -12,12 +12,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import TESTS, in_job
+from support import in_job
 from test_saved_folder import flip, new_folder, of_all_ranks, on_rank_0
 
 from megatron_ckpt_fix.runtime.errors import Damaged
-from megatron_ckpt_fix.runtime.guard import record_file
-from megatron_ckpt_fix.runtime.guard.local_checkpoints import record_in
 from megatron_ckpt_fix.runtime.storage.local_files import read_local_file
 from tools.releases import RESILIENCY, unpack_resiliency
 
@@ -105,10 +103,6 @@ def resumed():
     return resume(ours), resume(stock), resume(ours, lambda: weight.data.add_(1))
 
 
-def record_of_the_sample():
-    return record_in(read_local_file(TESTS / "samples/local-v1/iter_0000007_0_local.pt"))
-
-
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, resiliency, is_sample):
     if is_sample and not resiliency:
@@ -159,15 +153,6 @@ def test_a_resume_from_a_local_checkpoint_ends_in_a_verdict(seen):
         (tampered, "resume is not exact: weights differ (decoder.final_layernorm.weight)"),
     ):
         assert words in line and "Loaded from the local checkpoint" in line
-
-
-@pytest.mark.release
-@pytest.mark.job
-@pytest.mark.full("the record has the format of ckpt_guard.json, whose sample stands in")
-def test_version_1_of_the_record_is_still_found(seen):
-    expected = record_file.read(TESTS / "samples/guard-v1")
-    del expected["witness"]
-    assert seen["record_of_the_sample"][1] == expected
 
 
 @pytest.fixture

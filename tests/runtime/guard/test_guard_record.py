@@ -9,9 +9,11 @@ import torch.distributed as dist
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime.guard import record_file
+from megatron_ckpt_fix.runtime.guard import local_checkpoints, record_file
+from megatron_ckpt_fix.runtime.guard.announcing import Evidence, Origin, gather_and_judge
 from megatron_ckpt_fix.runtime.guard.snapshot import Snapshot
 from megatron_ckpt_fix.runtime.guard.verdict import Intent, Verdict
+from megatron_ckpt_fix.runtime.storage.local_files import read_local_file
 
 SAMPLE = TESTS / "samples" / "guard-v1"
 
@@ -46,6 +48,22 @@ def test_version_1_still_verifies(one_rank):
     saved = record_file.read(SAMPLE)
     assert str(judge(saved, [snapshot_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
     assert "step is 8, was 7" in str(judge(saved, [snapshot_of_a_toy(8.0)]))
+
+
+def test_version_1_of_a_local_checkpoints_snapshot_still_verifies(one_rank):
+    stored = read_local_file(TESTS / "samples/local-v1/iter_0000007_0_local.pt").ckpt_guard
+    saved = local_checkpoints.merged([stored])
+    assert str(judge(saved, [snapshot_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
+    assert "step is 8, was 7" in str(judge(saved, [snapshot_of_a_toy(8.0)]))
+    with pytest.raises(CheckpointFixError, match="from a newer"):
+        local_checkpoints.merged([stored | {"version": 2}])
+
+
+def test_a_comparison_that_fails_is_a_warning(one_rank, caplog):
+    origin = Origin("here", "", record_file.read(SAMPLE) | {"facts": [["unknown"]]})
+    gather_and_judge([Evidence(origin, Snapshot([], {}), Intent(False, False, False, False))])
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "not verified" in record.message
 
 
 def test_state_that_is_gone_or_rounded(one_rank):

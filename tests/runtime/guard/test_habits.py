@@ -33,6 +33,7 @@ LOSSES = {
     "moment lost before a reference": "first moments differ (",
     "start from nothing loaded": "weights differ (output_layer.weight)",
     "head lacking": f"headless {LACKS} (output_layer.weight)",
+    "object lacking": f"actor {LACKS} (loader)",
     "key lacking on a fork": f"no-norm {LACKS} (decoder.final_layernorm.weight)",
     "no scheduler": "the scheduler was not loaded: its count is 0, was 2, so the warm-up starts",
 }
@@ -98,3 +99,10 @@ def test_only_the_listed_kinds_raise_and_each_verdict_is_reported(policy, raised
 def test_separate_checkpoints_on_another_layout(said):
     (line,) = said["resume_apart"]
     assert "resume verified: 80 tensors, steps" in line
+
+
+@pytest.mark.full("it needs two jobs of two ranks")
+def test_two_models_with_a_frozen_stage_are_compared_in_step(said):
+    actor, critic = said["frozen_stages"]
+    assert "resume verified" in actor and "pp-actor" in actor
+    assert "resume verified" in critic and "pp-critic" in critic

@@ -105,12 +105,17 @@ def test_a_setting_that_no_list_knows_is_compared():
 def test_harmless_and_one_sided_settings_are_no_alarm():
     before = {"save": "a", "teacher": "/a", "tensor_model_parallel_size": 1, "dropped": 1}
     found = between(before, {"save": "b", "teacher": "/b", "tensor_model_parallel_size": 2, "n": 1})
-    assert found == (["settings"], ["data (no loader of Megatron's feeds this job)"], {}, {})
+    assert found == (["settings"], [], ["data (no loader of Megatron's feeds this job)"], {}, {})
 
 
 @pytest.mark.parametrize(
     "name",
-    ["rotary_base", "moe_router_load_balancing_type", "global_batch_size", "clip_grad", "fp8"],
+    [
+        "rotary_base",
+        "moe_router_load_balancing_type",
+        "global_batch_size",
+        "logits_load_kd_loss_alpha",
+    ],
 )
 def test_no_pattern_hides_arithmetic(name):
     assert not is_harmless(name)
@@ -124,7 +129,17 @@ def test_the_seed_is_a_setting_where_the_samples_cannot_be_read():
 @pytest.mark.parametrize("overrides", [False, True])
 def test_an_override_may_change_what_the_scheduler_does_not_save(overrides):
     after = {"lr_wsd_decay_iters": 9, "override_opt_param_scheduler": overrides}
-    assert bool(between({"lr_wsd_decay_iters": 5}, after).differences) != overrides
+    found = between({"lr_wsd_decay_iters": 5}, after)
+    assert bool(found.differences) != overrides and found.equal == []
+    assert found.changed == ["settings (lr_wsd_decay_iters is 9, was 5)"] * overrides
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_micro_batch_may_change_only_with_the_layout(ranks):
+    saved = in_loop(arguments(micro_batch_size=2), False) | {"ranks": 1}
+    live = in_loop(arguments(micro_batch_size=1), True) | {"ranks": ranks}
+    found = same_run.compare(saved, live)
+    assert (bool(found.differences), bool(found.changed)) == (ranks == 1, ranks == 2)
 
 
 def test_no_secret_is_recorded():

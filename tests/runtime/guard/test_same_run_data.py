@@ -79,7 +79,7 @@ def run_of_the_sample(first=0, **changes):
 def test_the_stored_sample_is_still_compared():
     saved = {"tensors": {}, "run": json.loads((TESTS / "samples/guard-v1/run.json").read_text())}
     same = same_run.compare(saved, {"tensors": {}, "run": run_of_the_sample()})
-    assert same == (["data", "settings"], [], {}, {})
+    assert same == (["data", "settings"], [], [], {}, {})
     other = same_run.compare(saved, {"tensors": {}, "run": run_of_the_sample(1, rotary_base=5)})
     assert other.differences.keys() == {"data", "settings"}
 

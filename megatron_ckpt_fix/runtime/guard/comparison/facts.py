@@ -80,7 +80,7 @@ def _compare_position(pair: Pair, found: Findings) -> None:
     elif old.keys() & new.keys() and saved_iteration(pair.saved):
         found.equal.append(components.POSITION)
     else:
-        found.left_out.append(f"{components.POSITION} (the loop does not tell it)")
+        found.left_out.append(f"{components.POSITION} (unknown, or moved by an option)")
 
 
 def _judge(

@@ -13,8 +13,8 @@ from .settings import Run
 __all__ = ["Findings", "compare", "describe", "merge"]
 
 
-def describe(resumed: bool, iteration: int | None = None) -> Run:
-    """This rank's part, which is empty on most ranks. The loop knows the iteration itself."""
+def describe(resumed: bool) -> Run:
+    """This rank's part, which is empty on most ranks."""
     loop, save, progress = current(LOOP), current(SAVE), loop_progress()
     run = data.describe(loop, progress, resumed) if loop and progress else {}
     options = loop.options if loop else current(RESUMED) if resumed else save and save.options
@@ -34,10 +34,12 @@ def merge(descriptions: list[Run]) -> Run:
 
 def compare(saved: dict[str, Any], live: dict[str, Any]) -> Findings:
     """Takes two whole records, of which older ones have no "run"."""
-    findings = Findings([], [], {}, {})
+    findings = Findings([], [], [], {}, {})
     before, now = saved.get("run", {}), live.get("run", {})
     has_samples = data.compare(before, now, findings)
-    settings.compare(before, now, findings, now.get("trains", False) and not has_samples)
+    with_data_order = now.get("trains", False) and not has_samples
+    same_layout = all(saved.get(key) == live.get(key) for key in ("ranks", "layout"))
+    settings.compare(before, now, findings, with_data_order, same_layout)
     padding.compare(saved, live, findings)
     if findings.differences.get(kinds.SETTINGS) and "settings" in findings.equal:
         findings.equal.remove("settings")

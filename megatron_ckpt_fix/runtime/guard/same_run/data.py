@@ -22,7 +22,7 @@ _AHEAD = (8, 64, 4096, 262144)  # A blend with other weights may well begin alik
 _LAST = range(-4, 0)  # For a run that has read all its data, and is then made longer.
 _IN_ORDER = ("MegatronPretrainingSampler", "HybridCPMegatronPretrainingSampler")
 _SHUFFLING = ("MegatronPretrainingRandomSampler", "MegatronPretrainingBatchSampler")
-_MOST_SHUFFLED = 20_000_000  # These samplers list all indices first, at some 100 bytes each.
+_MOST_SHUFFLED = 5_000_000  # These samplers list all indices first, while the other ranks wait.
 
 
 class Source(NamedTuple):

@@ -33,10 +33,15 @@ _CHECKPOINTING = """
 """
 _LAYOUT = """
     *parallel_size *parallel_sizes *sequence_parallel *pipeline* *_per_vp_stage *world_size
-    rank local_rank micro_batch_size tensor_parallel_* expert_tensor_parallel_* *gtp_* tp_* cp_*
+    rank local_rank tensor_parallel_* expert_tensor_parallel_* *gtp_* tp_* cp_*
     use_tp_pp_dp_mapping *distributed_optimizer* *layer_wise_param_layout *fsdp* *hsdp *sharding_*
     hybrid_layer_pattern hybrid_override_pattern mtp_standalone variable_seq_lengths parallel_output
-    *_cp_layout *_per_dp_cp_rank *_across_pp_ranks
+    *_cp_layout *_per_dp_cp_rank *_across_pp_ranks decrease_batch_size_if_needed
+"""
+# What scripts often add, for their launcher.
+_LAUNCHING = """
+    nnodes *num_nodes node_rank *_per_node master_addr rdzv_* *attempt* *restart* *requeue* slurm_*
+    output out resume
 """
 _COMMUNICATION_AND_MEMORY = """
     *overlap* *p2p* *bucket* align_* *nccl* *gloo* *sharp* distributed_* high_priority_* lazy_*
@@ -79,6 +84,7 @@ _HARMLESS = _names(
     _INTERVALS_AND_EVALUATION,
     _CHECKPOINTING,
     _LAYOUT,
+    _LAUNCHING,
     _COMMUNICATION_AND_MEMORY,
     _FAULT_HANDLING,
     _LOADING_OF_DATA,
@@ -90,7 +96,7 @@ _HARMLESS = _names(
 # These change the arithmetic, although a pattern above fits them.
 _EXCEPT = _names("""
     *load_balanc* relative_attention_num_buckets *mem_eff_path *fsdp_*_dtype tp_only_amax_red
-    rl_inference_logprobs_is_correction
+    rl_inference_logprobs_is_correction *_loss_alpha *_loss_coef* *_loss_weight
 """)
 # Whole sections of a config.
 HARMLESS_SECTIONS = _names("""
@@ -106,6 +112,8 @@ OF_DATA = _names("""
 """)
 # The scheduler does not save these. They are harmless if the job overrides its schedule anyway.
 OF_SCHEDULER = _names("lr_warmup_init lr_wsd_* wsd_*")
+# It changes the rounding and the dropout. So does another layout, which often needs a new one.
+WITH_THE_LAYOUT = _names("micro_batch_size")
 # What a parameter group holds besides the optimizer's hyperparameters.
 OF_GROUP = _names("""
     params step lr max_lr min_lr weight_decay is_* default_config fused foreach capturable

@@ -33,22 +33,31 @@ def describe(options: Any, is_own_loop: bool, resumed: bool) -> Run:
     return run
 
 
-def compare(saved: Run, live: Run, findings: Findings, with_data_order: bool) -> None:
+def compare(
+    saved: Run, live: Run, findings: Findings, with_data_order: bool, same_layout: bool
+) -> None:
     """`with_data_order` is for a job whose samples could not be compared."""
     if remarks := list(overruled.remarks(live.get("overruled", []), live.get("bridge", False))):
         findings.remarks[kinds.SETTINGS] = remarks
 
+    def is_meant(name: str) -> bool:
+        if harmless.WITH_THE_LAYOUT.match(name):
+            return not same_layout
+        return bool(live.get("overrides") and harmless.OF_SCHEDULER.match(name))
+
     def counts(name: str) -> bool:
         if harmless.OF_DATA_ORDER.match(name):
             return with_data_order
-        is_meant = live.get("overrides") and harmless.OF_SCHEDULER.match(name)
-        return not (is_meant or harmless.OF_DATA.match(name) or name in live.get("in_groups", ()))
+        is_elsewhere = harmless.OF_DATA.match(name) or name in live.get("in_groups", ())
+        return not (is_meant(name) or is_elsewhere)
 
     if not saved.get("settings", {}).keys() & live.get("settings", {}).keys():
         if reason := live.get("settings_unread") or ("settings" in live and "not recorded"):
             findings.left_out.append(f"settings ({saved.get('settings_unread', reason)})")
     elif changed := changes(saved, live, counts):
         findings.add_difference(kinds.SETTINGS, f"settings: {some_of(changed, 20, in_order=True)}")
+    elif meant := changes(saved, live, is_meant):
+        findings.changed.append(f"settings ({some_of(meant, in_order=True)})")
     else:
         findings.equal.append("settings")
 
