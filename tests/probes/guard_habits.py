@@ -102,6 +102,7 @@ def save_all():
     put(actor, "actor")
     for part in ("model", "optimizer scheduler", "random"):
         put(actor, part.split()[0], part)
+    put(actor, "model-and-random", "model random")
     put(actor, "headless", without=HEAD)
     torch.save((weights(actor), saving._random_state()), ROOT / "own.pt")
     actor.train_step(3)
@@ -126,6 +127,12 @@ def streams_first(job):
 
 def streams_lost(job):
     in_three_folders(job)
+    torch.rand(1)
+
+
+def streams_lost_beside_weights(job):
+    get(job, "model-and-random", "model random")
+    get(job, "optimizer", "optimizer scheduler")
     torch.rand(1)
 
 
@@ -260,6 +267,7 @@ HABITS = {
     "three folders": in_three_folders,
     "streams first": streams_first,
     "streams lost": streams_lost,
+    "streams lost beside weights": streams_lost_beside_weights,
     "tracker never saved": tracker_never_saved,
     "own files": in_own_files,
     "own weights lost": own_weights_lost,

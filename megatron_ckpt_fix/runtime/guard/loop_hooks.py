@@ -1,7 +1,6 @@
 """What the guard's edits of Megatron-LM and Bridge call. The caller holds on to each result."""
 
 import inspect
-import sys
 from typing import Any
 
 from . import resume
@@ -58,9 +57,7 @@ def announce_end_of_training(state_of_bridge: Any = None) -> None:
     loop: Any = announce_bridge_loop(state_of_bridge, None) if state_of_bridge else current(LOOP)
     if loop:
         loop.trains = False
-    # A patched Bridge has its own copy of the guard, and the loads wait in the core's.
-    for copy in {resume, sys.modules.get("megatron.core.ckpt_fix.guard.resume", resume)}:
-        copy.conclude_without_training()
+    resume.conclude_without_training()
 
 
 def _announce_loop(loop: Loop) -> object:

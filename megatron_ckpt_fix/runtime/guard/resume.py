@@ -140,6 +140,8 @@ class Resume:
         snapshot.errors += self._watcher.errors
         origin = load.origin
         if load.has_optimizer:
+            others = [each.origin for each in self._loads if each.has_streams]
+            self._streams.find_beside_weights(origin.record, others)
             origin = origin._replace(record=self._streams.with_saved_streams(origin.record))
         intent = Intent(
             optimizer=load.has_optimizer,

@@ -23,6 +23,14 @@ class StreamWatch:
         streams = live_streams().items()
         return {name for name, digest in streams if digest not in self.seen.get(name, [digest])}
 
+    def find_beside_weights(self, record: Record | None, others: list[Origin]) -> None:
+        """A load of weights may be a reference's. Not so if its streams are of the same moment."""
+        at_save = record.get("unsaved_random", {}) if record else {}
+        for other in others:
+            held = other.record["random"] if other.record else {}
+            if self.origin is None and held and all(at_save.get(s) == held[s] for s in held):
+                self.origin = other
+
     def with_saved_streams(self, record: Record | None) -> Record | None:
         """They may be in another checkpoint than the optimizer."""
         own = self.origin.record if self.origin else None

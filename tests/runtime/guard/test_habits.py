@@ -26,6 +26,7 @@ NOTES = {
 LACKS = "lacks keys that the job asked for, so they were not restored"
 LOSSES = {
     "streams lost": "RNG differs (torch on rank 0)",
+    "streams lost beside weights": "RNG differs (torch on rank 0)",
     "tracker never saved": "RNG differs (model-parallel-rng): the steps draw from it",
     "own weights lost": "weights differ (output_layer.weight)",
     "moment lost": "first moments differ (",
