@@ -140,7 +140,7 @@ def test_a_patched_bridge_speaks_to_the_guard_of_a_patched_core(megatron_root, t
     runs = new_runs("native", tmp_path, trees)
     runs.save("straight", STOCK)
     runs.resume("resumed", "straight", STOCK)
-    runs.resume("ended", "straight", STOCK, "validation.skip_train=True", "train.skip_train=True")
+    runs.resume("ended", "straight", STOCK, "train.skip_train=True")
     with runs:
         runs.check_verified("resumed")
         assert "resume verified" in runs.note("ended")
