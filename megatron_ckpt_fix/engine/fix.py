@@ -127,6 +127,7 @@ class Fix(NamedTuple):
     unmasks: tuple[str, ...] = ()  # Without these it turns a crash into a silent drift.
     title: str = ""  # What the fix does, as one sentence: the subject of its patch.
     shown_by: str = ""  # The selftest scenario that shows the fault, or else the name of a test.
+    reports: tuple[str, ...] = ()  # Addresses of public issues and pull requests about the fault.
 
     @property
     def modules(self) -> set[str]:
