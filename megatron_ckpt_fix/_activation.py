@@ -78,6 +78,7 @@ def _wanted() -> set[str]:
     settings.strict_kinds()  # A mistyped value fails now, not at the first warning.
     settings.report_file()
     settings.allowed()
+    settings.missing_allowed()
     return {fix.name for fix in FIXES} - settings.disabled(NAMES_BY_TIER)
 
 

@@ -51,6 +51,8 @@ def test_disable(value, disabled):
     [
         ("MEGATRON_CKPT_FIX_DISABLE", "all,shared_step_tensor", "Did you mean shared-step-tensor?"),
         ("MEGATRON_CKPT_FIX_STRICT", "maybe", "use 1 or 0"),
+        ("MEGATRON_CKPT_FIX_ALLOW_MISSING", "1", "not a list of key patterns"),
+        ("MEGATRON_CKPT_FIX_ALLOW_MISSING", "head.weight head.bias", "separated by commas"),
     ],
 )
 def test_a_bad_value_is_an_error_and_one_line_in_a_command(variable, value, hint):

@@ -11,6 +11,7 @@ from tests.expectations import Remark
 
 from .releases import BRIDGE, PYTHON, REPOSITORY, RESILIENCY
 
+REPORT = re.compile(r"https://github\.com/[\w.-]+/([\w.-]+)/(?:issues|pull|discussions)/(\d+)")
 _LEGEND = {
     "yes": "The release has the fault, and the fix repairs it.",
     "no": "The release does not have the fault. `doctor` reports the fix as `fixed-upstream`.",
@@ -72,7 +73,8 @@ def _legend() -> str:
     bridges = ", ".join(f"{bridge} with {release}" for release, (bridge, _) in BRIDGE.items())
     resiliency = ", ".join(f"{version} with {release}" for release, version in RESILIENCY.items())
     return (
-        "Each column is a release of megatron-core, and each cell says whether it has the fault.\n"
+        "The reports are public issues and pull requests about the fault.\n"
+        "Each further column is a release of megatron-core, and says whether it has the fault.\n"
         "Megatron-LM's loop is the one in that wheel, which holds it from 0.17.1 on.\n"
         f"Megatron-Bridge is {bridges}.\n"
         f"nvidia-resiliency-ext is {resiliency}.\n\n"
@@ -81,10 +83,16 @@ def _legend() -> str:
 
 def _tier(tier: str) -> str:
     rows = (
-        [f"[`{fix.name}`](#{fix.name})", fix.symptom, *(cell(fix, release) for release in PYTHON)]
+        [_links([fix.name]), fix.symptom, _reports(fix), *(cell(fix, each) for each in PYTHON)]
         for fix in TIERS[tier]
     )
-    return f"## The `{tier}` tier\n\n{_table(['Fix', 'Symptom', *PYTHON], rows)}"
+    return f"## The `{tier}` tier\n\n{_table(['Fix', 'Symptom', 'Reports', *PYTHON], rows)}"
+
+
+def _reports(fix: Fix) -> str:
+    """Also the pull requests that repair the fault upstream, since they describe it."""
+    found = REPORT.finditer(" ".join([*fix.reports, fix.upstream]))
+    return ", ".join(dict.fromkeys(f"[{each[1]}#{each[2]}]({each[0]})" for each in found))
 
 
 def _section(fix: Fix) -> str:

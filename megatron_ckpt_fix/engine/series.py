@@ -77,6 +77,7 @@ def _header(stage: Stage, needs: set[str]) -> str:
         f"Changes: {_changes(stage)}",
         f"Shown by: {shown_by}.",
         f"Upstream: {fix.upstream}",
+        *(f"Report: {address}" for address in fix.reports),
         f"Needs: {', '.join(sorted(needs)) or 'no other patch'}",
         "Drop when: `megatron-ckpt-fix patch --check` on the unpatched tree reports "
         f"{fix.name} as fixed-upstream.",

@@ -13,9 +13,10 @@ def show_warning(message: str, kind: str) -> None:
         _logger.callHandlers(_record(logging.WARNING, f"{message} [{kind}]"))
 
 
-def show_note(message: str) -> None:
+def show_note(message: str, on_any_rank: bool = False) -> None:
     """Shown even where logging was never set up, unless our own logger's level says otherwise."""
-    if is_first_rank() and max(_logger.level, _logger.manager.disable + 1) <= logging.INFO:
+    is_wanted = max(_logger.level, _logger.manager.disable + 1) <= logging.INFO
+    if is_wanted and (on_any_rank or is_first_rank()):
         if _logger.hasHandlers():
             _logger.callHandlers(_record(logging.INFO, message))
         elif logging.lastResort:

@@ -10,6 +10,7 @@ from .errors import CheckpointFixError
 DISABLE = "MEGATRON_CKPT_FIX_DISABLE"
 STRICT = "MEGATRON_CKPT_FIX_STRICT"
 ALLOW = "MEGATRON_CKPT_FIX_ALLOW"
+ALLOW_MISSING = "MEGATRON_CKPT_FIX_ALLOW_MISSING"
 TRACE = "MEGATRON_CKPT_FIX_TRACE"
 REPORT = "MEGATRON_CKPT_FIX_REPORT"
 
@@ -49,6 +50,18 @@ def _checked_report_file(value: str) -> str:
             f"{REPORT}={value!r} is not the path of a file, such as /logs/checkpoints.jsonl"
         )
     return path
+
+
+def missing_allowed() -> list[str]:
+    """The shell patterns of the keys that a load may lack."""
+    value = os.environ.get(ALLOW_MISSING, "").strip()
+    patterns = [pattern.strip() for pattern in value.split(",") if pattern.strip()]
+    if value.lower() in _ON or any(len(pattern.split()) > 1 for pattern in patterns):
+        raise CheckpointFixError(
+            f"{ALLOW_MISSING}={value!r} is not a list of key patterns, separated by commas, such "
+            "as value_head.*,output_layer.bias"
+        )
+    return [] if value.lower() in _OFF else patterns
 
 
 def allowed() -> set[str]:

@@ -78,7 +78,7 @@ class _Worker:
         (home / "request").write_bytes(pickle.dumps(request))
         self._log = home / "log"
         hidden = {} if request.on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-        hidden[settings.REPORT] = ""  # The user's monitoring is for real jobs.
+        hidden[settings.REPORT] = hidden[settings.ALLOW_MISSING] = ""  # They are for real jobs.
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker", str(home / "request")],

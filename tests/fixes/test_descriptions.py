@@ -10,6 +10,7 @@ from megatron_ckpt_fix.fixes import FIXES
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 from tools import fix as make_fix
 from tools.sources import tree_at
+from tools.tables import REPORT
 
 BY_NAME = {fix.name: fix for fix in FIXES}
 each_fix = pytest.mark.parametrize("fix", FIXES, ids=BY_NAME)
@@ -19,6 +20,10 @@ each_fix = pytest.mark.parametrize("fix", FIXES, ids=BY_NAME)
 def test_the_title_is_one_sentence(fix):
     assert fix.title[0].isupper() and len(fix.title.split()) >= 3
     assert not re.search(r"[.!?]\s|\n", fix.title)
+
+
+def test_the_table_can_link_every_report():
+    assert [each for fix in FIXES for each in fix.reports if not REPORT.fullmatch(each)] == []
 
 
 @each_fix

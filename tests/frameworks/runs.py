@@ -55,8 +55,8 @@ class Runs(Jobs):
         job = {"options": options, "ranks": 1, "seed": seed, "export": True}
         return self._succeed(job | {"disable": disable, "strict": ""}).folder
 
-    def start(self, disable=FIXED, ranks=1, strict="1", **options):
-        job = {"options": options, "ranks": ranks, "seed": 1234}
+    def start(self, disable=FIXED, ranks=1, strict="1", missing="", **options):
+        job = {"options": options, "ranks": ranks, "seed": 1234, "missing": missing}
         run = self._succeed(job | {"disable": disable, "strict": strict})
         assert len({state["weights"] for state in run.steps[0].values()}) == 6, "it does not train"
         return run

@@ -43,6 +43,15 @@ def test_a_critic_is_warned_of_its_new_head_and_then_resumes_in_strict_mode(slim
     slime.check_on_disk(straight)
 
 
+def test_a_critic_whose_head_may_be_missing_starts_in_strict_mode(slime):
+    critic = {"flags": "--advantage-estimator ppo", "role": "critic", "base": slime.export()}
+    slime.check_exact(missing="output_layer.bias", **critic)
+    first = slime.start(missing="output_layer.bias", **critic).lines[0]
+    assert first.endswith("allows: output_layer.bias")
+    with pytest.raises(AssertionError, match=r"asks for: output_layer\.bias"):
+        slime.start(missing="value_head.*", **critic)
+
+
 def test_cpu_offload_drifts_on_stock(slime):
     slime.check_drift_on_stock(base=slime.export(), flags=OFFLOAD)
 

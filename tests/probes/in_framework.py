@@ -48,6 +48,7 @@ def answer(job):
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
     ranks, disable = job.pop("ranks"), job.pop("disable")
     os.environ[settings.STRICT] = job.pop("strict")
+    os.environ[settings.ALLOW_MISSING] = job.pop("missing", "")
     try:
         seen = launcher.run(functools.partial(work, folder, **job), ranks, disable, "log")
     except RankFailed as error:

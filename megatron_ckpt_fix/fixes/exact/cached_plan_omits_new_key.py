@@ -9,8 +9,8 @@ FIX = Fix(
     cause="The save plan is made once and cached. The check that decides whether to reuse it "
     "compares the cached plan with itself, so it never sees the new key.",
     upstream="From 0.20.1, only asynchronous saves cache a plan. They do so in "
-    "nvidia-resiliency-ext, which in 0.7.1 raises an error instead of dropping the key. Reported "
-    "in https://github.com/NVIDIA/Megatron-LM/issues/4378.",
+    "nvidia-resiliency-ext, which in 0.7.1 raises an error instead of dropping the key.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/issues/4378",),
     shown_by="cached-plan",
     edits=(
         Edit.of(

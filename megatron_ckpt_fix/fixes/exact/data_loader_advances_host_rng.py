@@ -27,8 +27,8 @@ FIX = Fix(
     "gives different numbers after a resume than in an uninterrupted run.",
     cause="The data loaders are started after the RNG state is restored, and each one draws a seed "
     "from that generator when it starts.",
-    upstream="Repaired in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0. Reported in "
-    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/5257.",
+    upstream="Repaired in Megatron-LM 0.20.1 and Megatron-Bridge 0.8.0.",
+    reports=("https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/5257",),
     shown_by="test_the_data_loader_fix_is_needed",
     edits=(
         _edit(

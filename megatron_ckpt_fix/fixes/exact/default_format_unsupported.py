@@ -34,8 +34,8 @@ FIX = Fix(
     "default, and raises a clear error if the old format is requested.",
     upstream="Present in 0.21.0. Release 0.15.3 still supports the old format, if it runs with "
     "NumPy 1 as it requires. The feature was removed by "
-    "https://github.com/NVIDIA/Megatron-LM/pull/2126. Reported in "
-    "https://github.com/areal-project/AReaL/issues/1341.",
+    "https://github.com/NVIDIA/Megatron-LM/pull/2126.",
+    reports=("https://github.com/areal-project/AReaL/issues/1341",),
     shown_by="native-default-format",
     edits=(
         Edit.of(

@@ -28,7 +28,8 @@ FIX = Fix(
     "`min_lr`. From 0.19.2, those two values are also used to match saved groups to the job's. "
     "With the fix, the new rates apply if the override is set; if it is not, a warning says that "
     "they are ignored.",
-    upstream="Present in 0.21.0. Reported in https://github.com/NVIDIA/Megatron-LM/issues/1138.",
+    upstream="Present in 0.21.0.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/issues/1138",),
     shown_by="new-lr",
     edits=(
         Edit.of(

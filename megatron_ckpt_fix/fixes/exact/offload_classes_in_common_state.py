@@ -32,7 +32,8 @@ FIX = Fix(
     "those classes.",
     upstream="Present in 0.21.0 for older checkpoints and the legacy format. From 0.19.2, new "
     "distributed checkpoints do load, because their common (non-sharded) state is unpickled "
-    "without restriction. Reported in https://github.com/NVIDIA-NeMo/RL/issues/1553.",
+    "without restriction.",
+    reports=("https://github.com/NVIDIA-NeMo/RL/issues/1553",),
     shown_by="offload-fully",
     edits=(
         # New checkpoints name no class, so that any tool can read them.

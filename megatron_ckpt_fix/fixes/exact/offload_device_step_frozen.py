@@ -13,7 +13,8 @@ FIX = Fix(
     cause="The load leaves the step in the parameter groups of `HybridDeviceOptimizer`, which are "
     "copied over the GPU optimizer's groups before every update. With an offload fraction of 0, no "
     "step is saved at all. The fix saves it, and refuses to load a checkpoint that lacks it.",
-    upstream="Repaired in 0.21.0. Described in https://github.com/NVIDIA/Megatron-LM/pull/7449.",
+    upstream="Repaired in 0.21.0.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/pull/7449",),
     shown_by="offload-zero",
     edits=(
         Edit.of(

@@ -9,7 +9,8 @@ FIX = Fix(
     cause="The state dict that the checkpoint is loaded into holds the new optimizer's own step. "
     "That step comes back with the loaded tensors, and overwrites the one that was just restored "
     "from the parameter groups.",
-    upstream="Repaired in 0.21.0. Described in https://github.com/NovaSky-AI/SkyRL/pull/1403.",
+    upstream="Repaired in 0.21.0.",
+    reports=("https://github.com/NovaSky-AI/SkyRL/pull/1403",),
     shown_by="offload",
     edits=(
         Edit.of(

@@ -10,7 +10,8 @@ FIX = Fix(
     cause="`reload_model_params` refreshes only the fp32 copies that the offloading optimizer "
     "makes of 16-bit parameters. It misses Megatron's shards of the master weights, and the CPU "
     "copies of fp32 parameters.",
-    upstream="Repaired in 0.21.0. Described in https://github.com/NVIDIA/Megatron-LM/pull/5071.",
+    upstream="Repaired in 0.21.0.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/pull/5071",),
     shown_by="offload-plain-weights",
     edits=(
         Edit.of(

@@ -11,8 +11,8 @@ FIX = Fix(
     "parameter group at `--lr`, even the groups that should use `--decoupled-lr`.",
     cause="After the load, `load_checkpoint` writes the base learning rate into each group that is "
     "not marked `is_decoupled_lr`, and no group has that mark any more.",
-    upstream="Present from 0.20.1 to 0.21.0. Reported in "
-    "https://github.com/NVIDIA/Megatron-LM/issues/7173.",
+    upstream="Present from 0.20.1 to 0.21.0.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/issues/7173",),
     shown_by="test_an_override_keeps_a_decoupled_rate",
     needs=("lr-change-on-resume",),
     edits=(

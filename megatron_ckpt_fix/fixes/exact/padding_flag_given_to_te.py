@@ -8,8 +8,8 @@ FIX = Fix(
     "`AttributeError: 'bool' object has no attribute 'dtype'`.",
     cause="The load leaves a boolean `padding` flag among a parameter's state tensors, and then "
     "passes every entry to Transformer Engine as a tensor.",
-    upstream="Repaired in 0.17.1 by https://github.com/NVIDIA/Megatron-LM/pull/3537. Reported in "
-    "https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1730.",
+    upstream="Repaired in 0.17.1 by https://github.com/NVIDIA/Megatron-LM/pull/3537.",
+    reports=("https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1730",),
     shown_by="precise",
     edits=(
         Edit(

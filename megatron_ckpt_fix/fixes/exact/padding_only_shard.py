@@ -17,8 +17,8 @@ FIX = Fix(
     cause="A rank whose shard of a bucket is all padding has nothing to store, and the save treats "
     "that as an error. The load drops the empty shard, but goes on numbering the buckets as if it "
     "were there.",
-    upstream="Release 0.21.0 repairs only the save. Described in "
-    "https://github.com/NVIDIA/Megatron-LM/pull/6191.",
+    upstream="Release 0.21.0 repairs only the save.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/pull/6191",),
     shown_by="small-buckets-dp3",
     edits=(
         Edit(

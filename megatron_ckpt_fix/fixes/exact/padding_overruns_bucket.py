@@ -9,7 +9,8 @@ FIX = Fix(
     cause="The padding that is saved after a bucket's last parameter runs to the end of the rank's "
     "padded shard. That is past the end of the stored tensor, which has the bucket's unpadded "
     "size.",
-    upstream="Repaired in 0.20.1. Described in https://github.com/NVIDIA/Megatron-LM/pull/5898.",
+    upstream="Repaired in 0.20.1.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/pull/5898",),
     shown_by="tied-pp2",
     edits=(
         Edit(

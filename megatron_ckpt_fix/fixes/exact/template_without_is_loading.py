@@ -28,7 +28,8 @@ FIX = Fix(
     "saved before the first update lacks the moments too.",
     cause="Only that flag makes a new optimizer allocate its state. Without it, the optimizer's "
     "state dict has no moments, so they are neither loaded nor saved.",
-    upstream="Present in 0.21.0. Described in https://github.com/areal-project/AReaL/pull/1468.",
+    upstream="Present in 0.21.0.",
+    reports=("https://github.com/areal-project/AReaL/pull/1468",),
     shown_by="unflagged",
     edits=(
         Edit.of(

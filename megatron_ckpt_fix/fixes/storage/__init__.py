@@ -9,6 +9,8 @@ from . import (
     leftover_common_pt_wins,
     legacy_files_read_unchecked,
     local_checkpoint_read_unchecked,
+    missing_key_unexplained,
+    new_keys_fail_load,
     plan_cache_read_unchecked,
     resiliency_worker_hangs,
     save_overwrites_in_place,
@@ -35,4 +37,6 @@ FIXES = (
     wrong_load_path_starts_fresh.FIX,
     async_save_shares_host_tensors.FIX,
     local_checkpoint_read_unchecked.FIX,
+    missing_key_unexplained.FIX,
+    new_keys_fail_load.FIX,
 )

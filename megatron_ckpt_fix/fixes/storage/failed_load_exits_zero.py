@@ -19,8 +19,8 @@ FIX = Fix(
     cause="After these errors, the training loops call `sys.exit()` without a status.",
     upstream="Present in Megatron-LM 0.21.0 and Megatron-Bridge 0.8.0, except when the checkpoint "
     "is missing. In Megatron-LM, that case was repaired by "
-    "https://github.com/NVIDIA/Megatron-LM/pull/6321. Reported in "
-    "https://github.com/NVIDIA/Megatron-LM/pull/680.",
+    "https://github.com/NVIDIA/Megatron-LM/pull/6321.",
+    reports=("https://github.com/NVIDIA/Megatron-LM/pull/680",),
     shown_by="test_an_empty_tracker_is_an_error_where_stock_exits_with_0",
     edits=tuple(
         Edit.of(

@@ -82,7 +82,7 @@ class CheckedReader(FileSystemReader):
         return self._index
 
     def read_data(self, plan: Any, planner: Any) -> "torch.futures.Future[None]":
-        with _sharing.get()(), self._context.explained():
+        with sharing_errors(), self._context.explained():
             self._read(plan, planner)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
@@ -129,7 +129,7 @@ def load_begun(
     if not is_local(checkpoint):
         yield
         return
-    with _sharing_for(strategy, validating, group)():
+    with errors_shared_for(strategy, validating, group):
         context = LoadContext(checkpoint)
         context.begin_load()
         with _setting(_current, context):
@@ -157,6 +157,22 @@ def refusals_shared(strategy: Any, validating: bool, group: Any = None) -> Itera
     finally:
         _begun.set(None)
         _report_end.set(None)
+
+
+def errors_shared_for(
+    strategy: Any, validating: bool, group: Any
+) -> contextlib.AbstractContextManager[None]:
+    """A collective of the ranks that load together."""
+    return _sharing_for(strategy, validating, group)()
+
+
+def sharing_errors() -> contextlib.AbstractContextManager[None]:
+    """Likewise, within `refusals_shared`."""
+    return _sharing.get()()
+
+
+def folder_being_loaded() -> str | None:
+    return context.given if (context := _current.get()) else None
 
 
 def refuse_damaged_config(checkpoint: AnyPath) -> None:
