@@ -26,6 +26,8 @@ SHARED = ("torch==2.13.0", "numpy", "packaging", "pyyaml", "einops", "safetensor
 ALSO = {release: ["numpy==1.26.4"] for release in ("0.13.1", "0.14.0", "0.15.3")}
 TOO_OLD = "0.12.3"
 TRANSFORMER_ENGINE = "transformer-engine==2.21.0"
+# Its FusedAdam gives an empty group no step, as Apex's.
+OLDER_TRANSFORMER_ENGINE = "transformer-engine==2.12.0"
 # The Megatron-Bridge that goes with a release, and a transformers that it accepts.
 BRIDGE = {
     "0.16.1": ("0.3.1", "4.57.6"),

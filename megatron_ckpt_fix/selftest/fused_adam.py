@@ -19,10 +19,26 @@ _APEX = "apex.optimizers"
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """A stand-in with the state of Apex's: moments per parameter, and the step in the group."""
+    """A stand-in with the state of Apex's: fp32 moments, and a step in each group with parameters.
 
-    def __init__(self, params: Any, adam_w_mode: bool = True, **settings: Any) -> None:
-        super().__init__(params, {"bias_correction": True, **settings})
+    It takes only the options of Apex's that Megatron gives, and stores the same ones in its groups.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        capturable: bool = False,
+    ) -> None:
+        if capturable:
+            raise NotImplementedError("the stand-in for FusedAdam cannot be captured in a graph")
+        stored = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, stored | {"weight_decay": weight_decay})
         self.adam_w_mode = adam_w_mode
 
     def step(self, closure: Any = None) -> Any:
@@ -35,7 +51,8 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _update(self, param: torch.Tensor, group: dict[str, Any]) -> None:
         if not (state := self.state[param]):
-            state.update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+            for moment in ("exp_avg", "exp_avg_sq"):
+                state[moment] = torch.zeros_like(param, dtype=torch.float32)
         tensors: list[Any] = [[param.grad], [param], [state["exp_avg"]], [state["exp_avg_sq"]]]
         settings = group["lr"], *group["betas"], group["eps"], group["step"], self.adam_w_mode
         adam_kernels.multi_tensor_adam(
