@@ -1,10 +1,11 @@
-"""Makes forks of the installed Megatron that have our repairs under names of their own."""
+"""Makes forks of the installed Megatron: with our repairs under other names, or with a fault."""
 
 import ast
+import re
 import shutil
 import textwrap
 
-from support import REPOSITORY, file_of
+from support import REPOSITORY, copy_megatron, file_of
 
 from megatron_ckpt_fix.engine.fix import Edit, Replace
 from megatron_ckpt_fix.engine.plan import plan
@@ -13,7 +14,7 @@ from megatron_ckpt_fix.engine.vendor import Helpers
 from megatron_ckpt_fix.patching import find_tree
 
 # Names that a later edit of the same fix reads.
-_HANDED_ON = {"guarded_save", "guarded_load", "staged_save"}
+_HANDED_ON = {"guarded_save", "guarded_load", "staged_save", "leaked_steps"}
 
 
 class _Disguise(ast.NodeTransformer):
@@ -53,3 +54,20 @@ def repair_in_disguise(root, fixes, scratch, insertions_only=False):
     for path, content in folder.changes().items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(content)
+
+
+def leaking(root, to, *keys):
+    """A copy whose `dp_reshardable` skips those keys of a parameter's state, and leaves them plain.
+
+    The forks of slime and miles do that with `step`.
+    """
+    file = file_of(copy_megatron(root, to), "megatron.core.optimizer.distrib_optimizer")
+    text, count = re.subn(
+        r"( +)if key == 'padding':\n",
+        rf"\1if key in {keys}:\n\1    continue\n\g<0>",
+        file.read_text(),
+    )
+    assert count == 1
+    # Else our fix would take the tree for one that keeps its step to itself.
+    file.write_text(re.sub(r" +if key == 'step':\n( +#.*\n)* +tensors\[key\] = .*\n.*\n", "", text))
+    return to

@@ -29,6 +29,7 @@ from . import (
     padding_overruns_bucket,
     param_groups_collide,
     process_group_in_content_metadata,
+    rank_state_in_common_state,
     rng_not_saved_per_dp_rank,
     save_at_step_zero,
     scalar_step_treated_as_shard,
@@ -83,4 +84,5 @@ FIXES = (
     layerwise_rejects_own_state.FIX,
     offload_tied_copy_replaced.FIX,
     fsdp2_stale_state_dict.FIX,
+    rank_state_in_common_state.FIX,
 )
