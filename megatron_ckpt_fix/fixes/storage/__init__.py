@@ -14,6 +14,7 @@ from . import (
     plan_cache_read_unchecked,
     resiliency_worker_hangs,
     save_overwrites_in_place,
+    strict_mismatch_unexplained,
     tracker_misread,
     tracker_written_in_place,
     train_state_read_unchecked,
@@ -39,4 +40,5 @@ FIXES = (
     local_checkpoint_read_unchecked.FIX,
     missing_key_unexplained.FIX,
     new_keys_fail_load.FIX,
+    strict_mismatch_unexplained.FIX,
 )

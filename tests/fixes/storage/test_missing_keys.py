@@ -96,12 +96,16 @@ def critic_from_actor(patterns, scenario=STAGES, optimizer=False, parallel=False
     return attempt(patterns, start)
 
 
-def small_load(patterns, asked, **options):
+def small_load(patterns, asked, stored="ac", **options):
     """The checkpoint has `a` and `c`, which are ones. What the job gives is zeros."""
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
     def entry(key, value):
+        if key == "resharded":  # Saved as one shard, and asked for as two.
+            shards = 1 if value else 2
+            place = divmod(dist.get_rank(), shards)
+            return ShardedObject(key, value, (shards,), place[1:], replica_id=place[0])
         if "object" in key or "rng" in key or "extra" in key:
             return ShardedObject(key, value, (1,), (0,), replica_id=dist.get_rank())
         tensor, flexible = torch.tensor([value]), {"allow_shape_mismatch": key == "flexible"}
@@ -111,7 +115,7 @@ def small_load(patterns, asked, **options):
         state = {"list": [entry(key, 0) for key in asked]}
         return list(map(int, dist_checkpointing.load(state, folder, **options)["list"]))
 
-    folder = saved({key: entry(key, 1) for key in "ac"})
+    folder = saved({key: entry(key, 1) for key in stored})
     return attempt(patterns, load)
 
 
@@ -143,6 +147,7 @@ def small_loads():
 
     found = {key: small_load("", ["a", key]) for key in ADVICE}
     found["list"] = small_load("b,object", ["a", "b", "object", "c"])
+    found["shards"] = small_load("", ["resharded"], stored=["resharded"])
     found["lenient"] = small_load("b", ["a", "b", "c", "d"], strict="log_unexpected")
     always = property(lambda planner: True, lambda planner, value: None)
     with (  # As slime's patch of Megatron.
@@ -153,12 +158,23 @@ def small_loads():
     return found
 
 
+def strict_loads():
+    found = {key: small_load("", ["a"], ["a", key], strict="raise_all") for key in SKIPPED_BY}
+    found["advised"] = small_load("", ["a"], ["a", *SKIPPED_BY], strict="raise_unexpected")
+    found["absent"] = small_load("", ["a", "rng_state"], strict="raise_all")
+    if not os.environ["MEGATRON_CKPT_FIX_DISABLE"]:  # On stock, rank 0 would wait for rank 1.
+        found["on one"] = critic_from_actor(GATED, strict="raise_unexpected")
+    return found
+
+
+SKIPPED_BY = {"rng_state": "--no-load-rng", "optimizer.state.exp_avg.a": "--no-load-optim"}
 ADVICE = {
     "b": VARIABLE,
     "flexible": VARIABLE,
     "layer._extra_state": VARIABLE,
-    "object": "another number of shards",
+    "object": VARIABLE,
     "rng_state": "--no-load-rng",
+    "vision.rng_state": "--no-load-rng",
     "chained_1.optimizer.state.exp_avg.b": "--no-load-optim",
 }
 
@@ -203,7 +219,20 @@ def test_a_missing_key_is_one_error_on_every_rank(seen):
     for key, advice in ADVICE.items():
         for before, now in zip(stock[key], fixed[key], strict=True):
             assert advice not in before["result"] and set(before["kinds"]) < set(now["kinds"])
-            assert f"asks for: {key}" in now["result"] and advice in now["result"]
+            assert f"asks for: {key}. " in now["result"] and advice in now["result"]
+    assert all("another number of shards" in rank["result"] for rank in fixed["shards"])
+
+
+def test_a_strict_load_fails_on_every_rank_and_names_the_option(seen):
+    stock, fixed = seen["strict_loads"]
+    for case, option in (SKIPPED_BY | {"absent": "--no-load-rng"}).items():
+        for before, now in zip(stock[case], fixed[case], strict=True):
+            assert "CheckpointingException" in before["kinds"] and option not in before["result"]
+            assert {"CheckpointFixError", *before["kinds"]} <= set(now["kinds"])
+            assert option in now["result"]
+            assert ("use raise_unexpected" in now["result"]) == (case in SKIPPED_BY)
+    assert [rank["result"] for rank in fixed["advised"]] == [[1]] * 2
+    assert all(f"the job asks for: {HEAD}. " in rank["result"] for rank in fixed["on one"])
 
 
 @pytest.mark.usefixtures("reshardable_formats")
