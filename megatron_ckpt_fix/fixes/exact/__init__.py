@@ -1,6 +1,7 @@
 """The fixes to faulty statements in optimizers, schedulers, samplers and formats."""
 
 from . import (
+    absent_state_unexplained,
     bridge_rounds_offload_masters,
     cached_plan_omits_new_key,
     data_loader_advances_host_rng,
@@ -32,6 +33,7 @@ from . import (
     rank_state_in_common_state,
     rng_not_saved_per_dp_rank,
     save_at_step_zero,
+    saved_group_lacks_key,
     scalar_step_treated_as_shard,
     scheduler_adds_steps,
     scheduler_stale_weight_decay,
@@ -85,4 +87,6 @@ FIXES = (
     offload_tied_copy_replaced.FIX,
     fsdp2_stale_state_dict.FIX,
     rank_state_in_common_state.FIX,
+    saved_group_lacks_key.FIX,
+    absent_state_unexplained.FIX,
 )
