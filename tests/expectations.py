@@ -124,10 +124,17 @@ WITNESSES = {
     "sgd-has-no-state-initialiser": ("sgd", "crash", "'NoneType' object is not callable"),
     "stale-weights-with-overlapped-gather": ("overlap-dp2", "silent drift from step 5", "weights"),
     "offload-tied-copy-replaced": ("offload-half-tied-pp2-dp2", "silent drift", "weights"),
+    "step-taken-from-rank-0": ("native-late-experts", "silent drift from step 5", "steps"),
+    "chain-shaped-like-rank-0": ("expert-size-changes", "crash", "resume: "),
+    "empty-group-breaks-merge": ("late-experts-undistributed", "crash", "Cannot merge two lists"),
+    "stub-optimizer-has-no-state": ("only-experts", "crash", "'NoneType' object has no attribute"),
 }
 MENDED_TOO_BY = {"offload-classes-in-common-state": ["checkpoint-read-unchecked"]}
-# `--sample` runs these with the fixes, so it sees every fix above repair its fault.
+# `--sample` runs these with the fixes, so it sees most fixes above repair their faults.
 SAMPLED_SCENARIOS = {"control", *(scenario for scenario, *_ in WITNESSES.values())}
+SAMPLED_SCENARIOS -= {"native-late-experts", "late-experts-undistributed"}  # Four ranks are slow.
+# Stock loses a step in these only with an Adam that does not count in empty groups.
+NEED_AN_OLDER_ADAM = ("late-experts", "frozen-first-stage")
 
 # What each scenario does on stock, with one letter for each release from the oldest on.
 _OUTCOMES = {"e": "exact", "d": "drift", "c": "crash", "-": "untested"}
@@ -172,6 +179,12 @@ _ON_STOCK = {
     "new-lr": "ddddddccc",
     "other-decay": "ddddddddd",
     "rollback": "ddddddddd",
+    "late-experts": "ceeeeeeee",
+    "native-late-experts": "ccccccccc",
+    "late-experts-undistributed": "ccccccccc",
+    "expert-size-changes": "ccccccccc",
+    "only-experts": "ccccccccc",
+    "frozen-first-stage": "ceeeeeeee",
 }
 
 
@@ -198,6 +211,7 @@ NOT_RUN = Remark("not run")
 CAUGHT = {
     "shared-step-tensor": Caught("share one step tensor", "update"),
     "step-left-in-param-groups": Caught("group settings: step is", "lost-state"),
+    "step-taken-from-rank-0": Caught("steps: step is", "lost-state"),
     "offload-step-reset": Caught("steps: step is", "lost-state"),
     "offload-device-step-frozen": Caught("steps: step is", "lost-state"),
     "offload-sub-optimizers-not-refreshed": Caught("master weights differ", "lost-state"),

@@ -12,7 +12,11 @@ BRIDGE = "megatron.bridge.training.checkpointing"
 LOAD = Place(SERIALIZATION, "load")
 # Shows that `load` has a `process_group`.
 TAKES_GROUP = "local_metadata, global_metadata = determine_global_metadata(..., process_group=...)"
+# Where `load` has the saved common state and this rank's template, and has read no tensor yet.
+MERGE_OWN = "merge(common_state_dict, nonpersistent_state_dict)"
 SAVE = Place(SERIALIZATION, "save")
+# Where `save` takes out the common state, of which it writes only rank 0's.
+SPLIT = "sharded_state_dict, state_dict = save_preprocess(..., ..., ...)"
 CONFIG_READER = Place("megatron.core.dist_checkpointing.core", "maybe_load_config")
 COMMON_READERS = [
     Place(COMMON_STRATEGY, f) for f in ("load_common", "TorchCommonLoadStrategy.load_common")

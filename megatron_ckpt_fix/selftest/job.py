@@ -22,7 +22,7 @@ class Job:
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=scenario.tp,
             pipeline_model_parallel_size=scenario.pp,
-            expert_model_parallel_size=scenario.dp if scenario.experts else 1,
+            expert_model_parallel_size=scenario.ep,
         )
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)

@@ -11,7 +11,10 @@ from megatron.core.distributed import (
 )
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_layer_local_spec,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
@@ -35,6 +38,7 @@ def build_model(scenario: Scenario) -> tuple[Any, Any]:
     shape = scenario.shape
     normalization = "RMSNorm" if shape.qwen else "LayerNorm"
     experts = 2 * scenario.dp if scenario.experts else None
+    late, half = scenario.late_experts, shape.layers // 2
     config = TransformerConfig(
         num_layers=shape.layers,
         hidden_size=shape.hidden,
@@ -52,14 +56,18 @@ def build_model(scenario: Scenario) -> tuple[Any, Any]:
         pipeline_model_parallel_size=scenario.pp,
         pipeline_dtype=precision["params_dtype"],
         num_moe_experts=experts,
-        expert_model_parallel_size=scenario.dp if experts else 1,
+        moe_layer_freq=[int(n >= half) for n in range(shape.layers)] if late else 1,
+        # Layers share one key otherwise, which cannot hold the optimizer state of only some.
+        hetereogenous_dist_checkpoint=scenario.trained in ("early", "late"),
+        expert_model_parallel_size=scenario.ep,
         add_bias_linear=not (experts or shape.qwen),
         finalize_model_grads_func=finalize_model_grads,
         **precision,
     )
+    spec = get_gpt_layer_local_spec(experts, qk_layernorm=shape.qwen, normalization=normalization)
     gpt = GPTModel(
         config,
-        get_gpt_layer_local_spec(experts, qk_layernorm=shape.qwen, normalization=normalization),
+        get_gpt_decoder_block_spec(config, False, normalization) if late else spec,
         shape.vocabulary,
         SEQUENCE,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -71,6 +79,8 @@ def build_model(scenario: Scenario) -> tuple[Any, Any]:
     gpt.cuda(torch.cuda.current_device())
     wrapped = gpt if scenario.precision == "fp32" else Float16Module(config, gpt)
     _make_special(gpt, scenario.special)
+    if scenario.trained:
+        _train_only(gpt, scenario.trained)
     for param in gpt.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
     ddp = DistributedDataParallelConfig(
@@ -94,3 +104,17 @@ def _make_special(gpt: Any, kind: str) -> None:
             norm.float()
             norm.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
             norm.register_forward_hook(lambda _, __, output: output.to(gpt.config.params_dtype))
+
+
+def _train_only(gpt: Any, kind: str) -> None:
+    """`early` and `late` are the halves of the layers, which two pipeline stages divide."""
+    trained = set()
+    for layer in gpt.decoder.layers:
+        half = "late" if 2 * layer.layer_number > gpt.config.num_layers else "early"
+        for name, param in layer.named_parameters():
+            if kind in (half, "experts" if ".experts." in name else "dense"):
+                trained.add(param)
+    for param in set(gpt.parameters()) - trained:
+        param.requires_grad_(False)
+    # As libraries for LoRA do. Older schedules fail on a stage whose output needs no gradient.
+    gpt.register_forward_hook(lambda _, __, output: output.requires_grad_())

@@ -38,6 +38,9 @@ class Scenario:
     tp: int = 1
     pp: int = 1
     experts: bool = False  # Spread over the data-parallel ranks.
+    late_experts: bool = False  # The first half of the layers has none.
+    whole_experts: bool = False  # Every rank has them all: no expert parallelism.
+    trained: Literal["", "experts", "dense", "early", "late"] = ""  # The rest is frozen.
     precision: Literal["bf16", "fp16", "fp32"] = "bf16"
     tied: bool = False
     special: Literal["", "fp32", "frozen", "unused"] = ""  # What a few parameters are.
@@ -59,6 +62,7 @@ class Scenario:
     cached_plan: bool = False  # The same strategy has saved the weights alone before.
 
     # The resumes.
+    detour: bool = False  # First a job with the other `whole_experts` loads it and saves it again.
     before_load: Literal["", "update", "train"] = ""  # "train" advances the scheduler too.
     is_loading: bool = True  # What the load template is built with.
     weights_only: bool = False
@@ -68,10 +72,18 @@ class Scenario:
     def ranks(self) -> int:
         return self.dp * self.tp * self.pp
 
+    @property
+    def ep(self) -> int:
+        return self.dp if self.experts and not self.whole_experts else 1
+
 
 def _offload(name: str, fraction: float, adam: Adam = "fused", **options: object) -> Scenario:
     fields = {"offload": fraction, "precision_aware": True, **options}
     return Scenario(name, adam, **fields)  # type: ignore[arg-type]
+
+
+def _moe(name: str, adam: Adam, format: str = "dp_reshardable", **options: object) -> Scenario:
+    return Scenario(name, adam, format, dp=2, experts=True, **options)  # type: ignore[arg-type]
 
 
 SCENARIOS = {
@@ -127,6 +139,12 @@ SCENARIOS = {
         Scenario("new-lr", "native", distributed=False, configured="new lr"),
         Scenario("other-decay", "native", distributed=False, configured="other decay"),
         Scenario("rollback", "native", distributed=False, before_load="train"),
+        _moe("late-experts", "fused", FULLY, pp=2, late_experts=True),
+        _moe("native-late-experts", "native", FULLY, pp=2, late_experts=True),
+        _moe("late-experts-undistributed", "fused", pp=2, late_experts=True, distributed=False),
+        _moe("expert-size-changes", "fused", FULLY, detour=True),
+        _moe("only-experts", "fused", trained="experts", precision="fp16"),
+        Scenario("frozen-first-stage", "fused", FULLY, pp=2, trained="late"),
     )
 }
 

@@ -1,5 +1,6 @@
 """One scenario: 8 steps on stock, against the same steps with stops, under each variant."""
 
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -33,7 +34,10 @@ def run_trial(
 ) -> dict[str, Judgement]:
     @functools.cache
     def run(disable: str, start: int, stop: int, source: Path | None) -> _Run:
-        """Train from `source` or from scratch, and save unless the run is complete."""
+        """Train from `source` or from scratch, and save unless the run is complete.
+
+        A resume without steps is a detour.
+        """
         target = None
         if stop < STEPS:
             saver = {"": "fixed", STOCK.saving: "stock"}.get(disable, "partly-fixed")
@@ -42,7 +46,10 @@ def run_trial(
         phase = "resume" if source else "save" if target else "train"
         label = f"{scenario.name}-{phase}"
         trace = Path(tempfile.mkdtemp(prefix=f"trace-{label}.", dir=launcher.folder))
-        work = functools.partial(_train, scenario, range(start, stop), source, target, trace)
+        job = scenario
+        if source and start == stop:
+            job = dataclasses.replace(scenario, whole_experts=not scenario.whole_experts)
+        work = functools.partial(_train, job, range(start, stop), source, target, trace)
         try:
             return _Run(trace, target, launcher.run(work, scenario.ranks, disable, label)[0])
         except RankFailed as error:
@@ -50,7 +57,8 @@ def run_trial(
 
     def judgement(variant: Variant) -> Judgement:
         runs: list[_Run] = []
-        for start, stop in itertools.pairwise((0, *scenario.stops, STEPS)):
+        stops = sorted(scenario.stops * (2 if scenario.detour else 1))
+        for start, stop in itertools.pairwise((0, *stops, STEPS)):
             try:
                 source = runs[-1].checkpoint if runs else None
                 runs.append(run(variant.resuming if runs else variant.saving, start, stop, source))

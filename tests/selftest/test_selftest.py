@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from expectations import SAMPLED_SCENARIOS, expected_outcome, outcome_on_stock
+from expectations import NEED_AN_OLDER_ADAM, SAMPLED_SCENARIOS, expected_outcome, outcome_on_stock
 
 from megatron_ckpt_fix.selftest.scenarios import SCENARIOS
 
@@ -32,7 +32,7 @@ def test_exact_with_the_fixes_and_no_false_alarm(scenario, rows, release):
 def test_stock_fails_all_but_the_control(scenario, rows, release):
     if release != "0.16.1":
         pytest.skip("other releases lack some faults, as the next test records")
-    expected = ("exact",) if scenario == "control" else ("crash", "drift")
+    expected = ("exact",) if scenario in ("control", *NEED_AN_OLDER_ADAM) else ("crash", "drift")
     assert rows[scenario]["stock"]["outcome"] in expected
 
 

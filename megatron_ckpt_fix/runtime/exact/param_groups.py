@@ -5,10 +5,12 @@ from typing import Any
 
 from .. import kinds
 from ..log import warn
+from ..optimizer_view import plain
 
 Group = dict[str, Any]
 
-_KIND = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "is_dsa_indexer")
+_EXPERT = "is_expert_parallel"
+_KIND = ("wd_mult", "lr_mult", _EXPERT, "is_decoupled_lr", "is_dsa_indexer")
 _BOUNDS = ("max_lr", "min_lr")
 _MARKS = (*_BOUNDS, "start_wd", "end_wd", "name")
 
@@ -18,14 +20,37 @@ def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group
 
     Where the numbers of a kind differ, the model has changed, and Megatron's matching decides.
     """
-    saved_by_kind = _by_kind(saved)
+    saved_by_kind = by_kind(saved)
     pairs: dict[int, Group] = {}
-    for kind, indices in _by_kind(live).items():
+    for kind, indices in by_kind(live).items():
         candidates = [saved[other] for other in saved_by_kind[kind]]
         if len(indices) == len(candidates):
             ordered = _in_order_of([live[index] for index in indices], candidates)
             pairs.update(zip(indices, ordered, strict=True))
     return pairs
+
+
+def closest_group(live: Group, saved: list[Group]) -> Group | None:
+    """For a group that may have been in another optimizer of the chain. None if that is in doubt.
+
+    Without expert parallelism, the experts are in the groups of the dense parameters.
+    """
+
+    def likeness(other: Group) -> tuple[int, bool]:
+        equal = _settings(live).items() & _settings(other).items()
+        return len(equal), _kind(other) == _kind(live)
+
+    candidates = [each for each in saved if _family(each) == _family(live)]
+    best = max(candidates, key=likeness, default=None)
+    rivals = (each for each in candidates if best and likeness(each) == likeness(best))
+    return best if best and all(_settings(each) == _settings(best) for each in rivals) else None
+
+
+def by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:
+    indices = defaultdict(list)
+    for index, group in enumerate(groups):
+        indices[_kind(group)].append(index)
+    return indices
 
 
 def with_groups_like(live: list[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -73,9 +98,17 @@ def _in_order_of(live: list[Group], saved: list[Group]) -> list[Group]:
     return saved
 
 
-def _by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:
-    indices = defaultdict(list)
-    for index, group in enumerate(groups):
-        # NeMo prefixes some of these with "pre_", and older checkpoints lack some.
-        indices[tuple(group.get(k, group.get(f"pre_{k}", False)) for k in _KIND)].append(index)
-    return indices
+def _kind(group: Group, keys: tuple[str, ...] = _KIND) -> tuple[Any, ...]:
+    # NeMo prefixes some of these with "pre_", and older checkpoints lack some.
+    return tuple(group.get(key, group.get(f"pre_{key}", False)) for key in keys)
+
+
+def _family(group: Group) -> tuple[Any, ...]:
+    """Adam's groups and Muon's can be of one kind."""
+    return *_kind(group, tuple(key for key in _KIND if key != _EXPERT)), "betas" in group
+
+
+def _settings(group: Group) -> dict[str, str]:
+    """Those that tell one group from another, and do not move as the job trains."""
+    moving = "step", "lr", "weight_decay", _EXPERT, f"pre_{_EXPERT}"
+    return {name: repr(value) for name, value in plain(group).items() if name not in moving}

@@ -10,6 +10,8 @@ from .findings import Findings, Intent, Pair, some
 
 # What a scheduler writes into the groups.
 _SCHEDULED = ("weight_decay", "start_wd", "end_wd")
+# Without expert parallelism, the experts are in the groups of the dense parameters.
+_OF_THE_LAYOUT = ("is_expert_parallel", "pre_is_expert_parallel")
 _FACTS = (
     components.STEPS,
     components.RATES,
@@ -40,7 +42,8 @@ def compare_facts(pair: Pair, found: Findings) -> None:
             for name in sorted(names):
                 old, new = before[component][name], now[component][name]
                 for change in _changes(old, new, pair.same_setup):
-                    changes[change].append(name)
+                    if pair.same_layout or change[0] not in _OF_THE_LAYOUT:
+                        changes[change].append(name)
             _judge(component, changes, bool(names), pair.intent, found)
 
 
