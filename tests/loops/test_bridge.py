@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 
 import bad_checkpoints
+import chosen_and_deleted
 import pytest
 import same_run
 from expectations import IN_BRIDGE, at_least, bridge_has_fault
+from launches import Launches
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron, snapshot
 
@@ -161,3 +163,10 @@ def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
     runs.resume("resumed", "straight", STOCK)
     with runs:
         assert runs.verdict("resumed") == EXACT
+
+
+@pytest.mark.full("Megatron-LM stands in")
+class TestRerunsAndChoices(chosen_and_deleted.InBridge):
+    @pytest.fixture
+    def loop(self, native):
+        return Launches(native, is_bridge=True)

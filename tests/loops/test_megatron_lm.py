@@ -1,9 +1,11 @@
 """Megatron-LM's own `pretrain`, from the installed wheel."""
 
 import bad_checkpoints
+import chosen_and_deleted
 import pytest
 import same_run
 from expectations import at_least
+from launches import Launches
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron
 
@@ -142,3 +144,9 @@ def test_a_patched_tree_is_exact_with_the_plugin_off(megatron_root, tmp_path):
     runs.resume("resumed", "straight", STOCK)
     with runs:
         assert runs.verdict("resumed") == EXACT
+
+
+class TestRerunsAndChoices(chosen_and_deleted.InMegatronLM):
+    @pytest.fixture
+    def loop(self, runs):
+        return Launches(runs, is_bridge=False)

@@ -3,6 +3,7 @@
 from . import (
     async_save_shares_host_tensors,
     checkpoint_read_unchecked,
+    ckpt_step_overruled,
     failed_load_exits_zero,
     failed_writer_hangs,
     foreign_shard_unnoticed,
@@ -13,11 +14,13 @@ from . import (
     new_keys_fail_load,
     plan_cache_read_unchecked,
     resiliency_worker_hangs,
+    retention_removes_tracked,
     save_overwrites_in_place,
     strict_mismatch_unexplained,
     tracker_misread,
     tracker_written_in_place,
     train_state_read_unchecked,
+    untracked_resume_starts_over,
     wrong_load_path_starts_fresh,
 )
 
@@ -41,4 +44,7 @@ FIXES = (
     missing_key_unexplained.FIX,
     new_keys_fail_load.FIX,
     strict_mismatch_unexplained.FIX,
+    ckpt_step_overruled.FIX,
+    untracked_resume_starts_over.FIX,
+    retention_removes_tracked.FIX,
 )

@@ -1,0 +1,54 @@
+from ...engine.fix import After, Edit, Fix, Marker, Place
+from .._places import BRIDGE, LM
+
+_USES = ("storage.chosen_step.resumes_without_tracker",)
+_SETUP = Place("megatron.bridge.training.setup", "setup")
+_DECIDER = Place(_SETUP.module, "_should_load_checkpoint")  # From 0.6.2 on.
+_FOUND = "has_global_non_persistent_checkpoint"
+
+
+def _no_fallback(place: Place, options: str) -> After:
+    code = f"""
+        if pretrained_dir is not None and resumes_without_tracker(load_dir, {options}):
+            pretrained_dir = None
+    """
+    return After(place, "pretrained_dir = ...", code, _USES)
+
+
+def _loading(place: Place, flag: str, value: str) -> After:
+    code = f"""
+        if not {flag}:
+            {flag} = resumes_without_tracker(cfg.checkpoint.load, cfg.checkpoint)
+    """
+    return After(place, f"{flag} = {value}", code, _USES)
+
+
+FIX = Fix(
+    name="untracked-resume-starts-over",
+    title="Resume from a non-persistent or requested checkpoint before the first tracker exists",
+    symptom="A job starts again from its pretrained checkpoint, or Megatron-Bridge from scratch, "
+    "although the load folder holds a global non-persistent checkpoint or the step that "
+    "`ckpt_step` asks for.",
+    cause="The loops decide whether there is anything to resume by the tracker of the persistent "
+    "checkpoints alone.",
+    upstream="Present in Megatron-LM 0.21.0. Megatron-Bridge finds the non-persistent checkpoint "
+    "from 0.6.2 on, but 0.8.0 still overlooks the step.",
+    shown_by="test_a_run_without_a_tracker_does_not_start_over",
+    reports=("https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/4900",),
+    needs=("ckpt-step-overruled",),
+    edits=(
+        Edit.of(
+            _no_fallback(Place(LM, "resolve_checkpoint_load_dir"), "checkpoint"),
+            _no_fallback(Place(LM, "load_checkpoint"), "args"),
+        ),
+        Edit.of(_no_fallback(Place(BRIDGE, "load_checkpoint"), "cfg.checkpoint")),
+        Edit.of(
+            _loading(_DECIDER, _FOUND, "..."),
+            _loading(_SETUP, "should_load_checkpoint", "... or ... or has_local_checkpoint"),
+        ),
+        Edit.of(
+            _loading(_SETUP, "should_load_checkpoint", "... and checkpoint_exists(...)"),  # PEFT
+            unless=Marker(_DECIDER, f"{_FOUND} = ..."),
+        ),
+    ),
+)
