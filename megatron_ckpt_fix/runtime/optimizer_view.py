@@ -138,3 +138,21 @@ def _plain(value: Any) -> Any:
         items = list(map(_plain, value))
         return ... if ... in items else items
     return value if value is None or isinstance(value, int | float | str) else ...
+
+
+def buffers_moved_by_passes(models: list[torch.nn.Module]) -> dict[str, torch.Tensor]:
+    """Saved buffers that a step's forward and backward passes change, before its update."""
+    found = {}
+    for index, model in enumerate(models):
+        for path, module in model.named_modules():
+            if not module.training or getattr(module, "frozen_expert_bias", False):
+                continue
+            names = {"running_mean", "running_var", "num_batches_tracked"}
+            names |= {"qb_beta", "qb_bin_bounds"}  # Of quantile balancing.
+            rate = getattr(getattr(module, "config", None), "moe_router_bias_update_rate", 0)
+            if rate or getattr(module, "qb_bin_bounds", None) is not None:
+                names.add("expert_bias")
+            for name, buffer in module.named_buffers(recurse=False):
+                if name in names:
+                    found[f"{index}.{path}.{name}"] = buffer
+    return found

@@ -7,6 +7,7 @@ from pathlib import Path
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
+import reruns
 import same_run
 from expectations import IN_BRIDGE, at_least, bridge_has_fault
 from launches import Launches
@@ -166,7 +167,7 @@ def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
 
 
 @pytest.mark.full("Megatron-LM stands in")
-class TestRerunsAndChoices(chosen_and_deleted.InBridge):
+class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

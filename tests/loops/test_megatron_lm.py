@@ -3,6 +3,7 @@
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
+import reruns
 import same_run
 from expectations import at_least
 from launches import Launches
@@ -146,7 +147,7 @@ def test_a_patched_tree_is_exact_with_the_plugin_off(megatron_root, tmp_path):
         assert runs.verdict("resumed") == EXACT
 
 
-class TestRerunsAndChoices(chosen_and_deleted.InMegatronLM):
+class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InMegatronLM):
     @pytest.fixture
     def loop(self, runs):
         return Launches(runs, is_bridge=False)

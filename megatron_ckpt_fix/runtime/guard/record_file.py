@@ -48,6 +48,8 @@ def merge(snapshots: list[PlainSnapshot]) -> Record:
         "facts": [[kind, json.loads(text), sorted(names)] for (kind, text), names in facts.items()],
         "random": _by_stream([snapshot["random"] for snapshot in snapshots]),
         "unsaved_random": _by_stream([snapshot["unsaved_random"] for snapshot in snapshots]),
+        "drawn": sorted(set().union(*(snapshot["drawn"] for snapshot in snapshots))),
+        "flaws": sorted({flaw for snapshot in snapshots for flaw in snapshot["flaws"]}),
         "run": same_run.merge([snapshot["run"] for snapshot in snapshots]),
         "errors": sorted({error for snapshot in snapshots for error in snapshot["errors"]}),
     }

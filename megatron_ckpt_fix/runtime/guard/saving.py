@@ -9,6 +9,7 @@ from .. import components, kinds, log
 from . import participants, record_file, same_run
 from .contents import Contents
 from .loop_progress import position
+from .mid_step import note_mid_step
 from .random_streams import live_streams, streams_in
 from .record_file import PlainSnapshot, Record
 
@@ -31,6 +32,8 @@ def fingerprint(state: Any, models: list[torch.nn.Module] | None = None) -> Plai
             snapshot.add_optimizer_state(trained)
             snapshot.add_settings(trained, participants.scheduler_of(contents.parts))
             snapshot.add_fact(components.POSITION, position(state.get("iteration")))
+            if contents.has_optimizer or contents.is_legacy:
+                note_mid_step(snapshot, contents.models)
         snapshot.run = same_run.describe(resumed=False)
     return snapshot.as_plain()
 

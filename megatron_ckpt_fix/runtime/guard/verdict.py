@@ -41,6 +41,7 @@ class Verdict:
             compare_facts(pair, found)
             compare_streams(pair, set().union(*(each["drawn"] for each in snapshots)), found)
             if self.is_resume and not intent.optimizer_replaced:
+                self.problems += saved.get("flaws", ())
                 self._compare_runs(saved, live)
             elif saved.get("run"):
                 found.left_out.append("data and settings (the load is no resume)")

@@ -33,6 +33,11 @@ def compare_streams(pair: Pair, drawn: set[str], found: Findings) -> None:
             f"{RNG} differs ({', '.join(lost)}): the steps draw from it, but the checkpoint holds "
             "only the job's other streams"
         )
+    if ahead := [stream for stream in pair.saved.get("drawn", ()) if stream in drawn]:
+        found.problems.append(
+            f"{RNG} differs ({', '.join(ahead)}): it was saved in the middle of a step, which had "
+            "already drawn from it"
+        )
     found.equal.append(RNG)
     if partly := [stream for stream, digests in saved.items() if not all(digests)]:
         found.left_out.append(f"{RNG} of {' and '.join(partly)} on some ranks (not saved)")
