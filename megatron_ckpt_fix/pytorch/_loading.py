@@ -11,7 +11,7 @@ from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import AnyPath
 from ..runtime.wording import some_of
-from . import _optimizers, _rank_state
+from . import _optimizers, _position, _rank_state
 from ._guarding import verify
 from ._job import Job, all_ranks_failing_together, explained
 from ._matching import Pairing, Pairs
@@ -75,7 +75,7 @@ def load(
     # The loader goes first, since only its own load can tell whether the state fits.
     with all_ranks_failing_together(doing):
         if job.data is not None:
-            _rank_state.set_position(job.data, plan.own["data"])
+            _position.set_position(job.data, plan.own["data"], restored.extra)
     with (
         all_ranks_failing_together(f"{doing}, and the job is now partly loaded"),
         checkpoint.unchanged(),

@@ -1,6 +1,5 @@
-"""What each rank has of its own: random state, position in the data, and perhaps buffers."""
+"""What each rank has of its own: random state, and perhaps buffers."""
 
-import functools
 import io
 import random
 import zlib
@@ -43,33 +42,6 @@ def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"].clone())
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"].clone())
-
-
-def position_of(data: Any) -> dict[str, Any]:
-    epochs = {path: holder.epoch for path, holder in _epoch_holders(data).items()}
-    return {"state": data.state_dict(), "epochs": epochs}
-
-
-def set_position(data: Any, position: dict[str, Any]) -> None:
-    for path, holder in _epoch_holders(data).items():  # The loop would set them too late.
-        if path in position["epochs"]:
-            holder.set_epoch(position["epochs"][path])
-    data.load_state_dict(position["state"])
-    # This makes a StatefulDataLoader start its iterator now. That draws a seed from torch's
-    # generator, which the run that was never stopped does not do at this point.
-    data.state_dict()
-
-
-def _epoch_holders(data: Any) -> dict[str, Any]:
-    """Such as a `DistributedSampler`, whose order depends on an epoch that no state dict has."""
-    found = {}
-    for path in ("sampler", "batch_sampler", "batch_sampler.sampler", "dataset"):
-        holder = functools.reduce(
-            lambda each, name: getattr(each, name, None), path.split("."), data
-        )
-        if hasattr(holder, "set_epoch") and isinstance(getattr(holder, "epoch", None), int):
-            found[path] = holder
-    return found
 
 
 def _digest(value: Any) -> int:

@@ -26,7 +26,7 @@ from ..runtime.storage.sealing import seal_files
 from ..runtime.storage.unknown_names import warn_of_untrusted_state
 from ..runtime.trees import leaves
 from ..runtime.wording import some_of
-from . import _optimizers, _rank_state
+from . import _optimizers, _position, _rank_state
 from ._companions import Files, companions, is_reserved
 from ._guarding import record_fingerprints
 from ._job import Job, all_ranks_failing_together, explained
@@ -66,7 +66,7 @@ def save(
         left_out = _frozen_names(job, frozen)
         weights = {name: tensor for name, tensor in job.tensors.items() if name not in left_out}
         state = _optimizers.export(job) if job.optimizers and not job.helpers else None
-        own = {} if data is None else {"data": _rank_state.position_of(data)}
+        own = {} if data is None else {"data": _position.position_of(data)}
         own["random"] = _rank_state.random_state()  # Only now: a loader may just have drawn.
         shared = _shared_files(job, left_out, extra)
         along = companions(model, layout == FULL, config, files) if collectives.rank() == 0 else {}
