@@ -1,17 +1,16 @@
 """Describes and compares the samples that a loop will read next, without moving its loader."""
 
-import copy
-import itertools
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import kinds
 from ...wording import some_of
 from ..loop_progress import Loop, Progress
-from . import harmless, samples
+from . import harmless, order, samples
 from .findings import Findings
 from .isolation import Unreadable, in_a_fork, reason_of
 from .options import option
+from .order import Source
 from .settings import Run, changes
 
 NO_LOADER = "no loader of Megatron's feeds this job"
@@ -25,16 +24,11 @@ _SHUFFLING = ("MegatronPretrainingRandomSampler", "MegatronPretrainingBatchSampl
 _MOST_SHUFFLED = 5_000_000  # These samplers list all indices first, while the other ranks wait.
 
 
-class Source(NamedTuple):
-    dataset: Any
-    sampler: Any  # A copy from before the first batch, since a loader fetches ahead.
-
-
 def note_loader(batches: Any, loader: Any) -> None:
     """The iterator carries the note, so that the two have one lifetime."""
     sampler = getattr(loader, "batch_sampler", None)
     if type(sampler).__name__ in _IN_ORDER + _SHUFFLING and hasattr(batches, "__dict__"):
-        batches.ckpt_fix_source = Source(loader.dataset, copy.copy(sampler))
+        batches.ckpt_fix_source = order.source_of(loader)
 
 
 def describe(loop: Loop, progress: Progress, resumed: bool) -> Run:
@@ -77,24 +71,26 @@ def compare(saved: Run, live: Run, findings: Findings) -> bool:
 
 
 def _read(source: Source, loop: Loop, progress: Progress) -> dict[str, Any]:
-    dataset, sampler = source
+    dataset, sampler = source.dataset, source.sampler
     consumed = progress.samples or 0
-    first = sampler.consumed_samples + consumed - (loop.start.samples or 0)
+    moved = consumed - (loop.start.samples or 0)
+    if size := order.samples_per_step(sampler):  # Whatever the loop counts, as in a ramp-up.
+        moved = (progress.iteration - loop.start.iteration) * size
     identity = {"dataset": type(dataset).__name__, "number of samples": sampler.total_samples}
-    if type(sampler).__name__ in _IN_ORDER:
-        left = _planned(loop.options) - consumed
-        offsets = [*_LAST, *_NEXT, *(offset for offset in _AHEAD if offset < left)]
-        indices = {at: first + at for at in offsets if 0 <= first + at < sampler.total_samples}
-        if samples.is_pure(dataset):
-            found = [(at, samples.fingerprint(dataset, index)) for at, index in indices.items()]
-        else:
-            found = in_a_fork(lambda: _fingerprints(dataset, indices))
-    elif sampler.total_samples > _MOST_SHUFFLED:
-        raise Unreadable(f"its loader shuffles over {_MOST_SHUFFLED:,} samples")
-    else:
+    if type(sampler).__name__ in _SHUFFLING:
+        if sampler.total_samples > _MOST_SHUFFLED:
+            raise Unreadable(f"its loader shuffles over {_MOST_SHUFFLED:,} samples")
         identity["micro batch size"] = sampler.micro_batch_size
         identity["data-parallel size"] = sampler.data_parallel_size
-        found = in_a_fork(lambda: _fingerprints(dataset, _shuffled(sampler, first)))
+        following = in_a_fork(lambda: _of_shuffled(source, moved))
+        return {"identity": identity, "next": following, "last": {}}
+    first, left = sampler.consumed_samples + moved, _planned(loop.options) - consumed
+    offsets = [*_LAST, *_NEXT, *(offset for offset in _AHEAD if offset < left)]
+    indices = {at: first + at for at in offsets if 0 <= first + at < sampler.total_samples}
+    if samples.is_pure(dataset):
+        found = [(at, samples.fingerprint(dataset, index)) for at, index in indices.items()]
+    else:
+        found = in_a_fork(lambda: _fingerprints(dataset, indices))
     return {
         "identity": identity,
         "next": {str(at): each for at, each in found if at >= 0},
@@ -107,15 +103,12 @@ def _fingerprints(dataset: Any, indices: dict[int, int]) -> list[tuple[int, samp
     return list(zip(indices, found, strict=True))
 
 
-def _shuffled(sampler: Any, first: int) -> dict[int, int]:
-    """Asks the job's own sampler, in the fork, as if one rank were to read every sample."""
-    sampler.consumed_samples = first
-    sampler.dataset = None  # It would set the epoch of a dataset, in shared memory.
-    if not getattr(sampler, "data_sharding", False):  # Else the ranks' number does set the order.
-        sampler.data_parallel_size = 1
-        if hasattr(sampler, "_global_batch_size"):
-            sampler._global_batch_size_on_this_data_parallel_rank = sampler._global_batch_size
-    return dict(zip(_NEXT, itertools.chain.from_iterable(sampler), strict=False))
+def _of_shuffled(source: Source, moved: int) -> dict[str, samples.Fingerprint]:
+    indices = dict(zip(_NEXT, order.of_all_ranks(source, moved), strict=False))
+    found = {str(at): each for at, each in _fingerprints(source.dataset, indices)}
+    for name, (index, epoch) in order.across_passes(source, moved).items():
+        (found[name],) = samples.repeatable_fingerprints(source.dataset, [index], epoch)
+    return found
 
 
 def _planned(options: Any) -> int:

@@ -14,6 +14,8 @@ from .isolation import Unreadable
 
 Fingerprint = dict[str, str]  # By the sample's keys, since releases add and drop some.
 
+SEEDED = "RandomSeedDataset"
+
 _GPT = ("gpt_dataset.GPTDataset", "gpt_dataset.MockGPTDataset")
 _BLEND = "blended_dataset.BlendedDataset"
 _MOST_KEYS = 12
@@ -26,15 +28,15 @@ def is_pure(dataset: Any) -> bool:
     return _class_in_core(dataset) in _GPT or type(dataset) in (torch.Tensor, numpy.ndarray, list)
 
 
-def repeatable_fingerprints(dataset: Any, indices: list[int]) -> list[Fingerprint]:
-    """For any dataset. It seeds the process's generators."""
-    is_seeded = type(dataset).__name__ == "RandomSeedDataset"
+def repeatable_fingerprints(dataset: Any, indices: list[int], epoch: int = 0) -> list[Fingerprint]:
+    """For any dataset. It seeds the process's generators, as a seeded dataset does in `epoch`."""
+    is_seeded = type(dataset).__name__ == SEEDED
     readings: list[list[Fingerprint]] = []
     for attempt in range(2):
         readings.append([])
         for index in indices:
             # The wrapper's own seed is that of the epoch that the loader has fetched ahead into.
-            seed = (index + (dataset.base_seed if is_seeded else attempt)) % 2**32
+            seed = (index + (dataset.base_seed + epoch if is_seeded else attempt)) % 2**32
             random.seed(seed)
             numpy.random.seed(seed)
             torch.default_generator.manual_seed(seed)
