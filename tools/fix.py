@@ -24,6 +24,10 @@ from . import releases
 from .sources import tree_at, wheels_of
 
 _LM, _BRIDGE = "tests/loops/test_megatron_lm.py", "tests/loops/test_bridge.py"
+_IN_BOTH_LOOPS = {  # The class that inherits each file's tests.
+    "tests/loops/bad_checkpoints.py": "TestBadCheckpoints",
+    "tests/loops/samplers.py": "TestSamplers",
+}
 _NOX = "-m", "nox", "--reuse-venv=yes", "--session"
 
 
@@ -67,8 +71,8 @@ def tests_named(name: str) -> list[str]:
         if file.name == name:
             found.append(path)
         elif re.search(rf"^ *def {re.escape(name)}\(", file.read_text(), re.MULTILINE):
-            if file.name == "bad_checkpoints.py":  # Both loops inherit its tests.
-                found += [f"{loop}::TestBadCheckpoints::{name}" for loop in (_BRIDGE, _LM)]
+            if heir := _IN_BOTH_LOOPS.get(path):
+                found += [f"{loop}::{heir}::{name}" for loop in (_BRIDGE, _LM)]
             else:
                 found.append(f"{path}::{name}")
     return found

@@ -9,6 +9,7 @@ import chosen_and_deleted
 import pytest
 import reruns
 import same_run
+import samplers
 from expectations import IN_BRIDGE, at_least, bridge_has_fault
 from launches import Launches
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
@@ -70,6 +71,18 @@ class TestSameRun(same_run.SameRun):
     @pytest.fixture
     def same(self, native):
         return native
+
+
+class TestSamplers(samplers.Samplers):
+    OPTIONS = samplers.IN_BRIDGE
+
+    @pytest.fixture
+    def loop(self, native):
+        return native
+
+    @pytest.fixture
+    def is_faulty(self):
+        return FAULTS.get
 
 
 @pytest.mark.full("it needs a run on two ranks of its own")

@@ -5,7 +5,8 @@ import chosen_and_deleted
 import pytest
 import reruns
 import same_run
-from expectations import at_least
+import samplers
+from expectations import at_least, has_fault
 from launches import Launches
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron
@@ -62,6 +63,18 @@ class TestSameRun(same_run.SameRun, same_run.OnText):
     @pytest.fixture
     def same(self, runs):
         return runs
+
+
+class TestSamplers(samplers.Samplers):
+    OPTIONS = samplers.IN_MEGATRON_LM
+
+    @pytest.fixture
+    def loop(self, runs):
+        return runs
+
+    @pytest.fixture
+    def is_faulty(self, release):
+        return lambda fix: has_fault(fix, release)
 
 
 @pytest.mark.full("tests/runtime/guard stands in")

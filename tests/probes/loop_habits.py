@@ -6,6 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
+from loop_datasets import no_spare_samples, ten_augmented_samples, ten_samples  # noqa: F401
+
 
 def own_train(loop):
     """As far as the guard can tell, this `train` need not keep Megatron's counters."""

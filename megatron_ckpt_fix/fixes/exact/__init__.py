@@ -2,13 +2,19 @@
 
 from . import (
     absent_state_unexplained,
+    batch_sampler_hangs_at_new_batch_size,
+    batch_sampler_repeats_tail,
     bridge_rounds_offload_masters,
     cached_plan_omits_new_key,
     chain_shaped_like_rank_0,
+    cyclic_loader_advances_host_rng,
+    cyclic_sampler_drops_extra_batch,
+    cyclic_sampler_refuses_new_batch_size,
     data_loader_advances_host_rng,
     default_format_unsupported,
     dtype_key_rename,
     empty_group_breaks_merge,
+    finished_run_has_no_samples,
     fp32_shard_requires_grad,
     fsdp2_stale_state_dict,
     fully_reshardable_shifted_state,
@@ -32,6 +38,7 @@ from . import (
     padding_overruns_bucket,
     param_groups_collide,
     process_group_in_content_metadata,
+    ramp_up_rewinds_sampler,
     rank_state_in_common_state,
     rerun_drops_batches,
     rerun_save_has_moved_on,
@@ -51,6 +58,7 @@ from . import (
     stub_optimizer_has_no_state,
     template_without_is_loading,
     uninitialised_padding,
+    workers_resume_with_first_seed,
 )
 
 # The position gives the patch its number, so a new fix goes last.
@@ -105,4 +113,12 @@ FIXES = (
     rerun_drops_batches.FIX,
     rerun_shards_misrequested.FIX,
     rerun_state_misapplied.FIX,
+    cyclic_sampler_drops_extra_batch.FIX,
+    cyclic_sampler_refuses_new_batch_size.FIX,
+    cyclic_loader_advances_host_rng.FIX,
+    workers_resume_with_first_seed.FIX,
+    batch_sampler_repeats_tail.FIX,
+    batch_sampler_hangs_at_new_batch_size.FIX,
+    ramp_up_rewinds_sampler.FIX,
+    finished_run_has_no_samples.FIX,
 )
