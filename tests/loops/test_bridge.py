@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 from pathlib import Path
 
+import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
@@ -65,6 +66,13 @@ class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
     @pytest.fixture
     def has_train_state(self):
         return True
+
+
+@pytest.mark.full("Megatron-LM stands in")
+class TestAbsentParts(absent_parts.InBridge):
+    @pytest.fixture
+    def loop(self, native):
+        return native
 
 
 class TestSameRun(same_run.SameRun):

@@ -1,5 +1,6 @@
 """Megatron-LM's own `pretrain`, from the installed wheel."""
 
+import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
@@ -56,6 +57,12 @@ def runs(tmp_path_factory, has_train_state):
 class TestBadCheckpoints(bad_checkpoints.BadCheckpoints):
     @pytest.fixture
     def bad(self, runs):
+        return runs
+
+
+class TestAbsentParts(absent_parts.InMegatronLM):
+    @pytest.fixture
+    def loop(self, runs):
         return runs
 
 

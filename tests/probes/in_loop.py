@@ -59,7 +59,8 @@ def train(module, words, uneven, die_on, habit, trace):
     if die_on:
         loop_mishaps.die_on_second_write(die_on)
     if habit:
-        getattr(loop_habits, habit)(loop)
+        name, *arguments = habit.split()
+        getattr(loop_habits, name)(loop, *arguments)
     seen = {"not durable": loop_mishaps.watch_syncs()}
     on_cpu.run_script(words)
     for kind, level in (("warnings", logging.WARNING), ("notes", logging.INFO)):

@@ -15,6 +15,64 @@ def own_train(loop):
     loop.train = lambda *args, **kwargs: train(*args, **kwargs)
 
 
+def saving_without(loop, *paths):
+    """As a converter or another framework saves. A path is keys or attributes, joined by `/`."""
+    import copy
+    import importlib
+
+    checkpointing = importlib.import_module(f"{loop.__package__}.checkpointing")
+    generate = checkpointing.generate_state_dict
+
+    def without(node, first, *rest):
+        node = copy.copy(node)
+        members = node if isinstance(node, dict | list) else vars(node)
+        key = int(first) if isinstance(node, list) else first
+        if rest:
+            members[key] = without(members[key], *rest)
+        else:
+            del members[key]
+        return node
+
+    def generate_less(*args, **kwargs):
+        state = generate(*args, **kwargs)
+        for path in paths:
+            state = without(state, *path.split("/"))
+        return state
+
+    checkpointing.generate_state_dict = generate_less
+
+
+def saving_no_format(loop):
+    """As a framework whose content metadata does not name the optimizer's format."""
+    from megatron.core import dist_checkpointing
+
+    save = dist_checkpointing.save
+
+    def save_less(*args, content_metadata, **kwargs):
+        less = {k: v for k, v in content_metadata.items() if k != "distrib_optim_sharding_type"}
+        return save(*args, content_metadata=less, **kwargs)
+
+    dist_checkpointing.save = save_less
+
+
+def saving_no_flags(loop):
+    """As the train state of Megatron-LM, which Bridge also reads."""
+    from megatron.bridge.training.state import TrainState
+
+    whole = TrainState.state_dict
+    TrainState.state_dict = lambda self: {k: v for k, v in whole(self).items() if k[:3] != "do_"}
+
+
+def restoring_a_loader(loop):
+    """As Bridge does for Energon's loader, at iteration 3 and from a folder that is not there."""
+    from types import SimpleNamespace
+
+    from megatron.bridge.training.checkpointing import maybe_load_dataloader_state
+
+    batches = SimpleNamespace(iterable=SimpleNamespace(restore_state=None))
+    maybe_load_dataloader_state(batches, 3, "nowhere", pg_collection=None)
+
+
 def new_beta_after_the_load(loop):
     from megatron.core.optimizer import DistributedOptimizer
 

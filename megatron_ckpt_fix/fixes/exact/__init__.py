@@ -1,6 +1,7 @@
 """The fixes to faulty statements in optimizers, schedulers, samplers and formats."""
 
 from . import (
+    absent_part_unexplained,
     absent_state_unexplained,
     batch_sampler_hangs_at_new_batch_size,
     batch_sampler_repeats_tail,
@@ -121,4 +122,5 @@ FIXES = (
     batch_sampler_hangs_at_new_batch_size.FIX,
     ramp_up_rewinds_sampler.FIX,
     finished_run_has_no_samples.FIX,
+    absent_part_unexplained.FIX,
 )

@@ -1,5 +1,6 @@
 """Words the error for something that a checkpoint lacks, with the options of the loop in use."""
 
+import inspect
 import traceback
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +17,8 @@ class Way(NamedTuple):
 
     def __str__(self) -> str:
         # An optimizer is not told who loads it, and frameworks call either loop's loader.
-        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        frames = traceback.walk_stack(inspect.currentframe())
+        callers = {frame.f_globals.get("__name__") for frame, _ in frames}
         if "megatron.bridge.training.checkpointing" in callers:
             return f"To {self.aim}, set checkpoint.{self.in_bridge}"
         if "megatron.training.checkpointing" in callers:
