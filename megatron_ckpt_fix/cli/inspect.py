@@ -14,6 +14,9 @@ _RESUMES_ON = {
     "any": "any layout",
     "other-data-parallel-sizes": "another data-parallel size, with the rest of the layout and the "
     "buckets as they were; the weights alone on any layout",
+    "with-expert-parallelism": "layouts with expert parallelism",
+    "without-expert-parallelism": "layouts without expert parallelism",
+    "none": "no layout for certain, as the notes explain",
 }
 
 
@@ -65,7 +68,7 @@ def _print_summary(report: dict[str, Any]) -> None:
         **(_optimizer_rows(optimizer) if optimizer else {"optimizer": ["not saved"]}),
         "parallel sizes": [", ".join(layout) or "not recorded"],
         "writing ranks": [str(report["writing_ranks"])],
-        "resumes on": [_RESUMES_ON[report["resumes_on"]]],
+        "resumes on": _layouts(report),
         "size": [in_units(sum(sizes.values())), *(f"{in_units(n)} {k}" for k, n in sizes.items())],
         "classes": report["classes"],
     }
@@ -73,6 +76,11 @@ def _print_summary(report: dict[str, Any]) -> None:
         ("" if n else name, text) for name, row in rows.items() for n, text in enumerate(row)
     )
     print_notes(report["notes"])
+
+
+def _layouts(report: dict[str, Any]) -> list[str]:
+    stock, fixed = (_RESUMES_ON[report[key]] for key in ("resumes_on", "resumes_with_fixes_on"))
+    return [stock] if stock == fixed else [f"stock: {stock}", f"with the fixes: {fixed}"]
 
 
 def _optimizer_rows(optimizer: dict[str, Any]) -> dict[str, list[str]]:

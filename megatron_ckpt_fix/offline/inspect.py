@@ -12,6 +12,7 @@ from .reader.checkpoint import Checkpoint
 from .reader.facts import Facts, is_number, read_facts
 from .reader.files import open_complete
 from .reader.locate import locate
+from .reader.rank_zero import RankZero
 from .reader.step_folders import Found
 from .workers import Team
 
@@ -25,6 +26,10 @@ _AXES = {
     "data": "data_parallel_size",
 }
 _BOUND_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_space")
+_BY_EXPERTS: dict[bool | None, str] = {
+    True: "with-expert-parallelism",
+    False: "without-expert-parallelism",
+}
 
 
 def summarise(given: str, team: Team) -> dict[str, Any]:
@@ -40,6 +45,10 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     layout = {axis: facts.settings.get(name) for axis, name in _AXES.items()}
     optimizer = _optimizer(checkpoint, facts)
     is_bound = optimizer and facts.format in _BOUND_TO_LAYOUT
+    with_fixes = "other-data-parallel-sizes" if is_bound else "any"
+    rank_zero = RankZero(checkpoint, facts)
+    flaws = [f"{flaw.problem}. `check` says what to do." for flaw in rank_zero.flaws]
+    on_stock = "none" if flaws else _BY_EXPERTS.get(rank_zero.needs_expert_parallelism, with_fixes)
     return {
         "path": str(location.folder),
         "iteration": facts.iteration,
@@ -48,10 +57,11 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
         "optimizer": optimizer,
         "layout": {axis: size for axis, size in layout.items() if is_number(size)},
         "writing_ranks": len(writers) or 1,
-        "resumes_on": "other-data-parallel-sizes" if is_bound else "any",
+        "resumes_on": on_stock,
+        "resumes_with_fixes_on": with_fixes,
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names.union(*classes)),
-        "notes": [*location.notes, *filter(None, [facts.run_config_damage])],
+        "notes": [*location.notes, *filter(None, [facts.run_config_damage]), *flaws],
     }
 
 

@@ -19,10 +19,12 @@ from .check.findings import Finding, Report
 from .check.run import check_location
 from .masters.links import Link
 from .reader.checkpoint import Checkpoint
+from .reader.facts import read_facts
 from .reader.files import leftovers, read_manifest, sha256_of
 from .reader.locate import LATEST_TRAIN_STATE, Location, iteration_in, require_torch_dist
+from .reader.rank_zero import RankZero
 from .reader.step_folders import locate_one
-from .rewriting import rebuild_weight, replace_optimizer_classes
+from .rewriting import rebuild_weight, replace_optimizer_classes, set_in_common_state
 from .workers import Team, isolated
 
 # A copy would have new checksums, and so hide these.
@@ -63,11 +65,13 @@ def repair(given: str, output: str, team: Team) -> Repair:
             report, rebuildable = check_location(copy, team)
         if report.has(*_BEYOND_REPAIR):
             return _concluded(Repair(result.path), report, copy.folder, location.folder)
-        result.repaired += _mend(Checkpoint(copy.folder), rebuildable, team)
+        unmended: list[str] = []
+        result.repaired += _mend(Checkpoint(copy.folder), rebuildable, team, unmended)
         if result.repaired:
             report = check_location(copy, team).report
             if report.has(*_BEYOND_REPAIR):
                 raise CheckpointFixError(f"the copy fails its check: {report.findings[0].problem}")
+        report.notes += unmended
         if location.parent:
             if location.notes:
                 result.repaired.append(f"Made both trackers name {location.name}.")
@@ -119,8 +123,11 @@ def _copy(source: Path, target: Path, team: Team) -> None:
     team.map("Copying", copy_file, files, lambda path: path.stat().st_size if path.exists() else 0)
 
 
-def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[str]:
+def _mend(
+    checkpoint: Checkpoint, rebuildable: list[Link], team: Team, notes: list[str]
+) -> list[str]:
     folder, done = checkpoint.folder, []
+    flaws = RankZero(checkpoint, read_facts(checkpoint, folder.name, team)).flaws
     manifest, changed = read_manifest(folder), {link.weight.file for link in rebuildable}
     if unused := leftovers(checkpoint):
         for path in (folder / name for name in unused):
@@ -140,8 +147,14 @@ def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[s
     ):
         changed.add(checkpoint.common.file)
         done.append(f"Replaced optimizer classes by their names: {', '.join(classes)}.")
-    if changed and (saved := checkpoint.stored.sidecar):
-        sidecar.write(folder, saved.files | {n: sidecar.describe(folder / n) for n in changed})
+    if changes := {path: value for flaw in flaws for path, value in flaw.changes.items()}:
+        _update_sidecar(checkpoint, changed)  # The reader compares each item with it.
+        if isolated(functools.partial(set_in_common_state, Checkpoint(folder)), changes):
+            changed.add(checkpoint.common.file)
+            done += [flaw.mended for flaw in flaws if flaw.changes]
+        else:
+            notes.append("The common state is pickled in a way that `repair` cannot amend.")
+    _update_sidecar(checkpoint, changed)
     if done and manifest:
         kept = [folder / name for name in manifest if (folder / name).exists()]
         digests = team.map(f"Writing {MANIFEST}", sha256_of, kept, lambda p: p.stat().st_size)
@@ -150,6 +163,12 @@ def _mend(checkpoint: Checkpoint, rebuildable: list[Link], team: Team) -> list[s
             json.dumps({"algorithm": "sha256", "files": files}, indent=2)
         )
     return done
+
+
+def _update_sidecar(checkpoint: Checkpoint, changed: set[str]) -> None:
+    if changed and (saved := checkpoint.stored.sidecar):
+        described = {name: sidecar.describe(checkpoint.folder / name) for name in changed}
+        sidecar.write(checkpoint.folder, saved.files | described)
 
 
 def _write_trackers(parent: Path, copy: Location) -> None:

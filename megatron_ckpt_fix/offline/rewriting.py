@@ -7,16 +7,18 @@ import pickle
 import pickletools
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import numpy
 from zlib_ng import zlib_ng
 
 from ..runtime.optimizer_names import OPTIMIZERS
+from .amending import with_values
 from .masters.links import Link
 from .reader.arrays import bits_in, chunk_bits, flat, rounded
 from .reader.catalogue import Item
 from .reader.checkpoint import Checkpoint
-from .reader.leaves import Kind
+from .reader.leaves import KeyPath, Kind
 
 _CRC_IN_DIRECTORY = 16
 _DESCRIPTOR = b"PK\7\x08"  # Follows a record, with its CRC.
@@ -48,6 +50,20 @@ def replace_optimizer_classes(checkpoint: Checkpoint, item: Item) -> list[str]:
                 record[at : (at or 0) + len(text)] = text
                 replaced.add(name)
     return sorted(replaced)
+
+
+def set_in_common_state(checkpoint: Checkpoint, changes: dict[KeyPath, Any]) -> bool:
+    """False, with nothing changed, if the pickle has no room for that."""
+    item = checkpoint.common
+    archive = checkpoint.open(item).archive
+    wrapper = () if item.key == item.file else ("0",)  # Megatron wraps an object in a list.
+    content = archive.read("data.pkl")
+    amended = with_values(content, {wrapper + at: new for at, new in changes.items()}, archive.name)
+    if amended is None or len(amended) > len(content):
+        return False
+    with _rewriting(checkpoint, item, "data.pkl") as record:
+        record[:] = amended.ljust(len(content), pickle.STOP)  # No load reads past the first.
+    return True
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Checkpoints in which a fork has left rank 0's steps or padding flags in the common state."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from expectations import outcome_on_stock
 from forks import leaking
 from support import Jobs, command
 
@@ -71,6 +73,17 @@ def test_the_fork_still_loads_those_whose_lists_fit(layout, leaked, on_fork):
 def test_they_load_on_a_release(layout, leaked, on_release):
     assert on_release["resume", LAYOUTS[layout], STOCK, leaked(layout)].startswith(MERGE_FAILS)
     assert on_release["resume", LAYOUTS[layout], FIXED, leaked(layout)] == "exact"
+
+
+@full
+@pytest.mark.parametrize("layout", ["dp1", "half-dp2", "ep2"])
+def test_a_repaired_copy_needs_no_fix_for_the_leak(layout, leaked, on_release, release, tmp_path):
+    found = command("check", leaked(layout), "--json")
+    assert [each["kind"] for each in json.loads(found.stdout)["findings"]] == ["rank-state-leaked"]
+    assert command("repair", leaked(layout), tmp_path / "out").returncode == 0
+    # Earlier releases drift after any resume with CPU offload.
+    disabled = STOCK if outcome_on_stock("offload", release) == "exact" else FIX
+    assert on_release["resume", LAYOUTS[layout], disabled, str(tmp_path / "out")] == "exact"
 
 
 @full

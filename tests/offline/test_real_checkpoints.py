@@ -20,6 +20,8 @@ EXPECTED_NOTES = (
     "holds no optimizer state",
     "only their low 16 bits are stored",
     "dp_zero_gather_scatter does not show",
+    "With the fixes, it loads either way",
+    "so a load needs the fixes",
 )
 
 

@@ -1,5 +1,7 @@
 """The tests of `check` that need only the index, the small objects and the folder's names."""
 
+import dataclasses
+
 from ...runtime.paths import COMMON, SIDECAR
 from ...runtime.wording import some_of
 from ..reader import keys, verl
@@ -7,6 +9,7 @@ from ..reader.checkpoint import TRAIN_STATE, Checkpoint
 from ..reader.facts import RUN_CONFIG, Facts, is_number
 from ..reader.files import leftovers
 from ..reader.locate import LATEST_TRAIN_STATE, Location, iteration_in
+from ..reader.rank_zero import RankZero
 from .findings import Report
 
 _OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
@@ -36,7 +39,19 @@ def check_facts(checkpoint: Checkpoint, location: Location, facts: Facts, report
     _check_files_of_the_loop(location, facts, report)
     _check_optimizer_is_whole(checkpoint, facts, report)
     if checkpoint.format == "torch_dist":  # In torch, a parameter without a gradient falls behind.
-        _check_steps(facts, report)
+        rank_zero = RankZero(checkpoint, facts)
+        _report_flaws(rank_zero, bool(checkpoint.stored.sidecar), report)
+        _check_steps(dataclasses.replace(facts, steps=rank_zero.steps), report)
+
+
+def _report_flaws(rank_zero: RankZero, has_fixes: bool, report: Report) -> None:
+    for flaw in rank_zero.flaws:
+        if flaw.kind == "stages-differ" and has_fixes:  # No save could do better.
+            report.notes.append(f"{flaw.problem}, so a load needs the fixes, which the save had.")
+        else:
+            report.add(flaw.kind, flaw.problem)
+    if note := rank_zero.note_on_experts:
+        report.notes.append(note)
 
 
 def _check_files_of_the_loop(location: Location, facts: Facts, report: Report) -> None:

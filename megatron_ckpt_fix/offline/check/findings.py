@@ -48,6 +48,26 @@ _CAUSES_AND_REMEDIES = {
         "Adam stores squares there, so other data took their place. The next update gives NaN.",
         f"The optimizer's state is lost: {_WEIGHTS_ALONE}",
     ),
+    "rank-state-leaked": (
+        "Some forks, such as slime's and miles', save these as state that all ranks share. A load "
+        "then fails with `Cannot merge two lists` or `Duplicate non-dict and non-list values`.",
+        f"Import megatron_ckpt_fix in the job, or use {_REPAIR}.",
+    ),
+    "step-missing": (
+        "Only rank 0's parameter groups are saved, and a group that is empty there counts no "
+        "steps. On stock Megatron, the other stages resume that group from the wrong step.",
+        f"Import megatron_ckpt_fix in the job, or use {_REPAIR}.",
+    ),
+    "step-lost": (
+        "Only rank 0's parameter groups are saved, and that rank trained no parameters.",
+        "A resume restarts the step at 0, so its next updates have the wrong bias correction. To "
+        "avoid that, give the loaded optimizer the number of updates that were made.",
+    ),
+    "stages-differ": (
+        "Only some pipeline stages have experts, and the common state describes rank 0's optimizer "
+        "alone. Stock Megatron cannot load it on the layout that saved it.",
+        "Import megatron_ckpt_fix in the job. No copy would suit every stage of a job without it.",
+    ),
     "steps-disagree": (
         "An earlier resume reset or froze a counter, as stock Megatron does with CPU offload.",
         "Adam's bias correction has differed between parameters since. For the exact run, go back "

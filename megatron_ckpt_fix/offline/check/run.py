@@ -22,6 +22,7 @@ from ..reader.step_folders import Found
 from ..workers import Team
 from .consistency import check_facts, check_folder
 from .findings import Report
+from .lost_step import check_step_is_saved
 from .rounding import Judge, why_not_comparable
 from .scan import Scanned, Scanner
 from .values import Mismatch
@@ -104,6 +105,8 @@ def _check_bytes(
     _report_names(checkpoint, results, report)
     if obstacle:
         report.notes.append(obstacle)
+    if facts and not damage:
+        check_step_is_saved(checkpoint, facts, team, report)
     if damage or not (facts and links):
         return []
     mismatches: dict[int, Mismatch] = defaultdict(Mismatch)

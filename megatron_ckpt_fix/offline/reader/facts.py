@@ -11,7 +11,7 @@ from ..workers import Team, isolated
 from . import keys
 from .catalogue import Item
 from .checkpoint import Checkpoint, with_numbers
-from .leaves import Leaves, Symbol
+from .leaves import Leaves, Symbol, View
 from .locate import iteration_in
 
 RUN_CONFIG = "run_config.yaml"
@@ -23,6 +23,7 @@ class Facts:
     iteration: int | None
     settings: dict[str, Any]  # Megatron-LM's arguments, or the like from run_config.yaml.
     groups: list[dict[str, Any]]  # The parameter groups that hold a parameter.
+    common: Leaves  # The optimizers' part of the common state.
     steps: list[float]  # The distinct counters.
     consumed_samples: float | None  # By the count of Megatron-LM's or Megatron-Bridge's loop.
     scheduler_steps: float | None  # Most loops add the global batch size at each update.
@@ -37,7 +38,14 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         archive = checkpoint.open(item).archive
         if "byteorder" in archive.records and archive.read("byteorder") != b"little":
             raise CheckpointFixError(f"{archive.name} is big-endian, which cannot be read")
-        return with_numbers(archive, checkpoint.contents(item, archive).leaves)
+        leaves = checkpoint.contents(item, archive).leaves
+        # A fork's filler for one element of padding is not a step, as the scalars beside it are.
+        fillers = {
+            path: leaf
+            for path, leaf in leaves.items()
+            if "param_state" in path and isinstance(leaf, View) and leaf.shape
+        }
+        return with_numbers(archive, leaves) | fillers
 
     parts = [
         item
@@ -60,6 +68,7 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         iteration=next((n for n in iterations if is_number(n) and isinstance(n, int)), None),
         settings=configured | _arguments(common),
         groups=groups,
+        common=optimizer[0],
         steps=sorted(set(filter(is_number, steps))),
         consumed_samples=_first_number(
             common.get(("args", "consumed_train_samples")),

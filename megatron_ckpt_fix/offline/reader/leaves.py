@@ -78,7 +78,7 @@ def flatten(value: object, where: object) -> Leaves:
         leaves[path], parts = _split(value)
         enclosing.add(id(value))
         for key, part in parts:
-            label = _label(key)
+            label = label_of(key)
             while (*path, label) in leaves:  # Such as an attribute and an item of one name.
                 label += "'"
             visit(part, (*path, label))
@@ -120,7 +120,7 @@ def _split(value: Any) -> tuple[object, Any]:
     if isinstance(value, dict):
         return kind, value.items()
     if isinstance(value, set | frozenset):
-        return kind, enumerate(sorted(value, key=_label))
+        return kind, enumerate(sorted(value, key=label_of))
     if len(value) > _LONGEST_PLAIN_LIST and set(map(type, value)) in ({int}, {float}):
         return value, ()
     return kind, enumerate(value)
@@ -146,12 +146,12 @@ def _split_object(value: StandIn) -> tuple[object, Any]:
     if name == "builtins.set":
         return _split(set(arguments[0]))
     if name == "builtins.getattr":  # Some Pythons store an enum's member by name.
-        return Symbol(".".join(map(_label, arguments))), ()
+        return Symbol(".".join(map(label_of, arguments))), ()
     parts = [("(arguments)", arguments or None), ("(state)", state), ("(members)", members)]
     found = [*((key, part) for key, part in parts if part is not None), *vars(value).items()]
     found += value.entries
     if arguments and len(found) == 1 and all(isinstance(each, int | str) for each in arguments):
-        return Symbol(f"{name}({', '.join(map(_label, arguments))})"), ()
+        return Symbol(f"{name}({', '.join(map(label_of, arguments))})"), ()
     return Kind(name), found
 
 
@@ -180,9 +180,10 @@ def _inline(state: Any) -> Inline | None:
     return Inline(code, checked_sizes(shape), data) if dtype.state[1] != ">" else None
 
 
-def _label(key: Any) -> str:
+def label_of(key: Any) -> str:
+    """How a key is spelt in a path."""
     if isinstance(key, tuple):
-        return f"({', '.join(map(_label, key))})"
+        return f"({', '.join(map(label_of, key))})"
     if isinstance(key, StandIn):
-        return name_of(key) + _label(key.arguments)
+        return name_of(key) + label_of(key.arguments)
     return repr(key) if isinstance(key, str) and key.isdigit() else name_of(key) or str(key)

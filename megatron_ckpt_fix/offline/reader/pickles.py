@@ -63,6 +63,12 @@ def unpickled(content: bytes, where: object) -> Iterator[tuple[Any, set[str]]]:
             raise Damaged(f"{where} is damaged: its pickle is garbled ({reason})") from None
 
 
+def memo_of(content: bytes) -> tuple[Any, dict[int, Any]]:
+    """The value, and its objects by their numbers in the pickle. For a pickle known to be whole."""
+    unpickler = _Unpickler(content, set())
+    return unpickler.load(), unpickler.memo.copy()
+
+
 @functools.cache
 def _class_for(module: str, name: str) -> type[StandIn]:
     return stand_in_for(module, name, base=_WithAttributes)
