@@ -4,7 +4,8 @@ import os
 import shutil
 
 import pytest
-from resumes import FIXED, Runs
+from expectations import at_least
+from resumes import EXACT, FIXED, Runs
 from support import TESTS
 
 from megatron_ckpt_fix.runtime.disk.torch_zip import whole_archive
@@ -30,6 +31,10 @@ def runs(request, tmp_path_factory, resiliency):
     runs.resume("whole", "saved", FIXED, FOLDER, f"{folder}/local")
     runs.resume("flipped", "saved", FIXED, FOLDER, f"{folder}/damaged")
     runs.resume("flipped-off", "saved", UNCHECKED, FOLDER, f"{folder}/damaged")
+    often = *options.split(), "--non-persistent-save-interval", "1", FOLDER, f"{folder}/often"
+    runs.save("mixed", FIXED, *often, *["--save-interval", "3"] * bool(options), ranks=2)
+    runs.resume("step-3-off", "mixed", "ckpt-step-overruled")
+    runs.resume("step-3", "mixed", FIXED, "--save", f"{folder}/again")
     with runs:
         runs.ranks("saved")
         shutil.copytree(folder / "local", folder / "damaged")
@@ -54,3 +59,10 @@ def test_a_flipped_bit_ends_the_job_where_stock_trains_on(runs):
     assert "iter_0000003_1_local.pt is damaged" in runs.result("flipped")
     assert runs.verdict("flipped-off") >= {"master weights"}
     assert "master weights differ" in "".join(runs.warnings("flipped-off"))
+
+
+def test_the_step_asked_for_wins_over_a_newer_local_checkpoint(runs, release, request):
+    """The resumed run also saves local checkpoints that are older than the one it found."""
+    is_repaired = "bridge" in request.node.name and at_least(release, "0.21.0")
+    assert len(runs.ranks("step-3-off")[0]["steps"]) == (3 if is_repaired else 1)
+    assert runs.verdict("step-3") == EXACT and runs.warnings("step-3") == []
