@@ -9,10 +9,10 @@ from ..collectives import failing_together
 from ..errors import CheckpointFixError
 from ..log import warn
 from .absences import NEW_OPTIMIZER, explained, refusal
-from .group_settings import marks_of
+from .group_settings import marks_of, was_saved
 
 _STATE = "the checkpoint's optimizer state"
-_PRECISION = "Resume in the precision that saved it, such as fp16, bf16 or fp32"
+_PRECISION = "Resume with the precision of weights and gradients, and the stages, that saved it"
 _FORM = "Resume with the precision and the use_distributed_optimizer that saved it"
 _RULE = "Resume with the optimizer that saved it, such as Adam or SGD"
 _SCALER = "the loss scaler's state", "If it was saved with a fixed loss_scale, resume with that"
@@ -76,25 +76,28 @@ def _why(error: Exception, optimizer: Any, state: Any) -> str | None:
     """None for an error that is not about something absent."""
     if not state:
         return "the checkpoint holds no optimizer state"
+    if not isinstance(state, dict):
+        return None
+    groups = state.get("param_groups") or (state.get("optimizer") or {}).get("param_groups", ())
+    if groups and not any(map(was_saved, groups)):
+        return f"{_STATE} lacks 'param_groups'. {_FORM}"
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     if isinstance(error, AssertionError) and "param_state" in state:
         key = None if "param_state_sharding_type" in state else "param_state_sharding_type"
     if isinstance(key, str | tuple) and "torch" in str(key):
         return f"{_STATE} lacks the buffer with dtypes {key}. {_PRECISION}"
     if isinstance(key, tuple) or any(words in str(error) for words in _OF_GROUPS):
-        return _other_groups(optimizer.param_groups, state.get("optimizer", state))
+        return _other_groups(optimizer.param_groups, groups)
     if key in _MEANINGS:
         return "{} lacks {}. {}".format(_STATE, *_MEANINGS[key])
     return f"{_STATE} lacks {key!r}" if isinstance(key, str | int) else None
 
 
-def _other_groups(live: list[dict[str, Any]], state: dict[str, Any]) -> str:
-    saved = [marks_of(group) for group in state["param_groups"]]
+def _other_groups(live: list[dict[str, Any]], groups: list[dict[str, Any]]) -> str:
+    saved = [marks_of(group) for group in groups]
     absent = [marks for marks in map(marks_of, live) if marks not in saved]
-    found = (
-        f"lacks the parameter group with {absent[0]}" if absent else "has other parameter groups"
-    )
+    found = f"lacks the parameter group with {absent[0]}" if absent else "is of other parameters"
     return (
-        f"{_STATE} {found}. It has {len(saved)}: {'; '.join(saved[:5])}. Resume with the trained "
+        f"{_STATE} {found}. Its groups are: {'; '.join(saved[:5])}. Resume with the trained "
         "parameters, weight decay and learning-rate overrides that saved it"
     )

@@ -27,7 +27,7 @@ def complete_groups(inner: Any, state: dict[str, Any]) -> None:
     identifiers = set(getattr(megatrons, "param_group_identifier_keys", ()))
     # Unless they identify a group, it can do without bounds: the scheduler's then apply.
     optional = set(_BOUNDS) - identifiers
-    live, saved = inner.param_groups, state["param_groups"]
+    live, saved = inner.param_groups, list(filter(was_saved, state["param_groups"]))
     taken: set[str] = set()
     for ours, theirs in _pairs(live, saved):
         _require_same_rule(ours, theirs)
@@ -63,6 +63,11 @@ def move_step(inner: Any, state: dict[str, Any]) -> None:
             each.pop("step", None)
         for group in groups:
             group["step"] = int(steps[0])
+
+
+def was_saved(group: Group) -> bool:
+    """A sharded load gives back the template's `params` even where the checkpoint has no group."""
+    return "lr" in group
 
 
 def marks_of(group: Group) -> str:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from expectations import at_least
 from support import in_job
 
-from megatron_ckpt_fix.selftest.scenarios import LEGACY, Scenario
+from megatron_ckpt_fix.selftest.scenarios import FULLY, LEGACY, Scenario
 
 pytestmark = [pytest.mark.release, pytest.mark.job]
 SPREAD = Scenario("spread", "fused", LEGACY)
@@ -124,6 +124,14 @@ def _as_fp32_without_groups(state):
     state["optimizer"] = {"state": state["optimizer"]["optimizer"]["state"]}
 
 
+def sharded_load_in_another_precision():
+    from megatron_ckpt_fix.selftest import saving
+
+    sharded = dataclasses.replace(PLAIN, format=FULLY)
+    folder, _ = save_after_two_steps(sharded)
+    saving.load(new_job(dataclasses.replace(sharded, precision="fp32"), 2), folder)
+
+
 def another_precision_on_two_ranks():
     if os.environ["MEGATRON_CKPT_FIX_DISABLE"]:
         return None  # On stock, the second rank would wait for the first one's scatter.
@@ -170,6 +178,13 @@ def test_absent_state_is_named(seen):
         assert before["kinds"] and "--no-load-optim" not in before["result"], (words, before)
         assert words in now["result"] and "--no-load-optim" in now["result"], (words, now)
         assert {"CheckpointFixError", *before["kinds"]} <= set(now["kinds"]), words
+
+
+@pytest.mark.full("it needs a save of its own")
+def test_groups_of_which_nothing_was_saved_are_not_completed(seen):
+    stock, fixed = seen["sharded_load_in_another_precision"]
+    assert stock.startswith(("KeyError", "ValueError"))
+    assert "lacks 'param_groups'. Resume with the precision" in fixed
 
 
 def test_a_loss_scale_that_was_not_saved_gets_a_warning(seen):
