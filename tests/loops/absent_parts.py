@@ -150,3 +150,9 @@ class InBridge(_InBoth):
         loop.save("no-loader", FIXED, habit="restoring_a_loader")
         assert loop.warnings("no-loader-off") == []
         assert "no state of the data loader for iteration 3" in loop.warnings("no-loader")[0]
+
+    def test_streams_for_fewer_ranks_are_refused_on_every_rank(self, loop):
+        if at_least(importlib.metadata.version("megatron-bridge"), "0.8.0"):
+            pytest.skip("this release takes the setting from the checkpoint")
+        labels = resumed(loop, loaded_with=["rng.data_parallel_random_init=True"], ranks=2)
+        check_refused(loop, labels, "IndexError", "1 of the 2 data-parallel", self.no_load_rng)

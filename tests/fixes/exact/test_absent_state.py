@@ -14,7 +14,7 @@ from support import in_job
 
 from megatron_ckpt_fix.selftest.scenarios import FULLY, LEGACY, Scenario
 
-pytestmark = [pytest.mark.release, pytest.mark.job]
+pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.full("tests/loops stands in")]
 SPREAD = Scenario("spread", "fused", LEGACY)
 PLAIN = dataclasses.replace(SPREAD, distributed=False)
 OWN_RATE = dataclasses.replace(SPREAD, decoupled_lr=True)
@@ -180,7 +180,6 @@ def test_absent_state_is_named(seen):
         assert {"CheckpointFixError", *before["kinds"]} <= set(now["kinds"]), words
 
 
-@pytest.mark.full("it needs a save of its own")
 def test_groups_of_which_nothing_was_saved_are_not_completed(seen):
     stock, fixed = seen["sharded_load_in_another_precision"]
     assert stock.startswith(("KeyError", "ValueError"))
@@ -193,14 +192,12 @@ def test_a_loss_scale_that_was_not_saved_gets_a_warning(seen):
     assert ["lacks 'grad_scaler'" in line for line in fixed["warnings"]] == [True]
 
 
-@pytest.mark.full("it needs a job on two ranks of its own")
 def test_a_rank_that_reads_no_file_gets_the_error_too(tmp_path):
     with in_job(__name__, ranks=2, SCRATCH=str(tmp_path)) as jobs:
         for rank in jobs["another_precision_on_two_ranks"][1]:
             assert "lacks buffer 0 with dtypes" in rank["result"] and "KeyError" in rank["kinds"]
 
 
-@pytest.mark.full("it imports Megatron twice")
 @pytest.mark.parametrize(("saver", "loader"), [("native", "fused"), ("fused", "native")])
 def test_another_adam_goes_on_from_the_same_step(saver, loader, tmp_path):
     with in_job(__name__, saver, SCRATCH=str(tmp_path)) as jobs:
