@@ -82,7 +82,7 @@ class Samplers:
 
     @ANOTHER_RUN
     def test_a_cyclic_loader_goes_on_with_another_batch_size(self, loop):
-        loop.save(SIZE, FIXED, *self.words("cyclic unsharded"))
+        loop.save(SIZE, FIXED, *self.words("cyclic unsharded"), habit="ten_samples")
         for label, disable in (("larger", FIXED), ("larger-off", SIZE)):
             loop.resume(label, SIZE, disable, *self.words("eight micro schedule"))
         assert loop.result("larger-off").startswith("AssertionError in __iter__")
