@@ -1,14 +1,10 @@
 from ...engine.fix import Before, Edit, Fix, Marker, Place
-from .._places import (
-    GATHER_STARTS,
-    OPTIMIZER,
-    distributed_optimizer,
-    float16_optimizer,
-    fp32_optimizer,
-)
+from .._places import OPTIMIZER, distributed_optimizer, float16_optimizer, fp32_optimizer
 
 _SYNCHRONIZE = Place(OPTIMIZER, "ChainedOptimizer._synchronize_steps")
 _IF_LOADING = "if is_loading: ..."
+_IF_STUB = 'if getattr(optimizer, "is_stub_optimizer", False):'
+_SKIP = f"{_IF_STUB}\n    continue"
 
 
 def _returning(result: str, place: Place, *anchors: str) -> Edit:
@@ -27,9 +23,8 @@ def _loading(place: Place, *anchors: str) -> Edit:
 
 def _skipping(*bodies: str) -> Edit:
     loop = "for param_group in optimizer.optimizer.param_groups:\n    "
-    code = 'if getattr(optimizer, "is_stub_optimizer", False):\n    continue'
     return Edit(
-        changes=tuple(Before(_SYNCHRONIZE, loop + body, code) for body in bodies),
+        changes=tuple(Before(_SYNCHRONIZE, loop + body, _SKIP) for body in bodies),
         unless=(
             Marker(_SYNCHRONIZE, "for param_group in optimizer.param_groups: ..."),
             Marker.lacks(_SYNCHRONIZE),
@@ -59,11 +54,24 @@ FIX = Fix(
             "if len(self.optimizer.state) == 0:\n"
             "    if isinstance(self.optimizer, HybridDeviceOptimizer): ...",
         ),
-        _returning("None", distributed_optimizer("get_parameter_state_dp_zero"), *GATHER_STARTS),
         _returning(
             "",
-            distributed_optimizer("load_parameter_state_from_dp_zero"),
-            "if update_legacy_format: ...",
+            distributed_optimizer("save_parameter_state"),
+            "state_dict = self.get_parameter_state_dp_zero()",
+        ),
+        Edit.of(
+            Before(
+                Place(OPTIMIZER, "ChainedOptimizer.save_parameter_state"),
+                anchor="if hasattr(optimizer, 'get_parameter_state_dp_zero'): ...",
+                code=f"{_IF_STUB}\n    states.append(None)\n    continue",
+            )
+        ),
+        Edit.of(
+            Before(
+                Place(OPTIMIZER, "ChainedOptimizer.load_parameter_state"),
+                anchor="if not hasattr(optimizer, 'load_parameter_state_from_dp_zero'): ...",
+                code=_SKIP,
+            )
         ),
         _saving(float16_optimizer("state_dict"), _IF_LOADING),
         _saving(float16_optimizer("sharded_state_dict"), _IF_LOADING),

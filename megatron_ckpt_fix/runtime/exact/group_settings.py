@@ -24,6 +24,8 @@ def complete_groups(inner: Any, state: dict[str, Any]) -> None:
     """Gives each saved group the keys of the job's that it lacks. `inner` is torch's optimizer."""
     from megatron.core.optimizer import optimizer as megatrons
 
+    if inner is None:  # A stub.
+        return
     identifiers = set(getattr(megatrons, "param_group_identifier_keys", ()))
     # Unless they identify a group, it can do without bounds: the scheduler's then apply.
     optional = set(_BOUNDS) - identifiers
@@ -46,6 +48,8 @@ def complete_groups(inner: Any, state: dict[str, Any]) -> None:
 
 def move_step(inner: Any, state: dict[str, Any]) -> None:
     """torch's Adam counts its updates for each parameter, and the fused ones for each group."""
+    if inner is None:
+        return
     groups, entries = state["param_groups"], state["state"]
     of_params = [each for each in entries.values() if isinstance(each, dict) and each]
     in_groups = {int(group["step"]) for group in groups if group.get("step") is not None}

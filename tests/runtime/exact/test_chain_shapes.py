@@ -1,0 +1,60 @@
+"""The saved settings of one chain of optimizers, given to another."""
+
+import copy
+
+import pytest
+
+from megatron_ckpt_fix.runtime.errors import CheckpointFixError
+from megatron_ckpt_fix.runtime.exact.chain_shapes import fit_chains
+from megatron_ckpt_fix.runtime.exact.common_steps import complete_steps, level_steps
+
+
+def group(**settings):
+    return {"wd_mult": 1.0, "is_expert_parallel": False, "bias_correction": True} | settings
+
+
+def part(*groups):
+    inner = {"param_groups": list(groups)}
+    return {"optimizer": inner, "param_state_sharding_type": "fully_reshardable"}
+
+
+def fitted(saved, wanted):
+    common = {"optimizer": copy.deepcopy(saved)}
+    complete_steps(common, {"optimizer": wanted})
+    fit_chains(common, {"optimizer": wanted}, validating=True)
+    return common["optimizer"]
+
+
+def test_experts_keep_a_rate_of_their_own_in_both_directions():
+    dense, experts = group(max_lr=1.0, step=4), group(max_lr=2.0, step=4)
+    one = part(dense, experts)
+    two = {0: part(dense), 1: part(experts | {"is_expert_parallel": True})}
+    assert fitted(one, two) == two
+    assert fitted(two, one) == one
+
+
+def test_an_empty_group_takes_the_step_of_its_chain():
+    saved = {0: part(group(step=4)), 1: part(group(is_expert_parallel=True))}
+    assert fitted(saved, saved)[1] == part(group(is_expert_parallel=True, step=4))
+
+
+def test_a_group_without_a_shard_takes_the_step_of_its_optimizer():
+    groups = [group(), group(step=4), group(step=2)]
+    level_steps(groups)
+    assert [each["step"] for each in groups] == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [part(group(wd_mult=0.0)), part(group(max_lr=1.0), group(max_lr=2.0))],
+    ids=["none", "several"],
+)
+def test_a_group_without_one_clear_counterpart_is_refused(saved):
+    wanted = {0: saved, 1: part(group(max_lr=3.0, is_expert_parallel=True))}
+    with pytest.raises(CheckpointFixError, match=r"max_lr=3\.0.*--no-load-optim"):
+        fitted(saved, wanted)
+
+
+def test_other_groups_in_the_same_chain_are_left_to_megatron():
+    saved = part(group(max_lr=1.0))
+    assert fitted(saved, part(group(max_lr=1.0), group(max_lr=2.0))) == saved
