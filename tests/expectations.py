@@ -158,13 +158,17 @@ WITNESSES = {
     "offload-tied-copy-replaced": ("offload-half-tied-pp2-dp2", "silent drift", "weights"),
     "step-taken-from-rank-0": ("native-late-experts", "silent drift from step 5", "steps"),
     "chain-shaped-like-rank-0": ("expert-size-changes", "crash", "resume: "),
-    "empty-group-breaks-merge": ("late-experts-undistributed", "crash", "Cannot merge two lists"),
+    "empty-group-breaks-merge": (
+        "frozen-first-stage-undistributed",
+        "crash",
+        "Cannot merge two lists",
+    ),
     "stub-optimizer-has-no-state": ("only-experts", "crash", "'NoneType' object has no attribute"),
 }
 MENDED_TOO_BY = {"offload-classes-in-common-state": ["checkpoint-read-unchecked"]}
 # `--sample` runs these with the fixes, so it sees most fixes above repair their faults.
 SAMPLED_SCENARIOS = {"control", *(scenario for scenario, *_ in WITNESSES.values())}
-SAMPLED_SCENARIOS -= {"native-late-experts", "late-experts-undistributed"}  # Four ranks are slow.
+SAMPLED_SCENARIOS -= {"native-late-experts", "expert-size-changes"}  # These start many ranks.
 # Stock loses a step in these only with an Adam that does not count in empty groups.
 NEED_AN_OLDER_ADAM = ("late-experts", "frozen-first-stage")
 
@@ -213,10 +217,10 @@ _ON_STOCK = {
     "rollback": "ddddddddd",
     "late-experts": "ceeeeeeee",
     "native-late-experts": "ccccccccc",
-    "late-experts-undistributed": "ccccccccc",
     "expert-size-changes": "ccccccccc",
     "only-experts": "ccccccccc",
     "frozen-first-stage": "ceeeeeeee",
+    "frozen-first-stage-undistributed": "ccccccccc",
 }
 
 

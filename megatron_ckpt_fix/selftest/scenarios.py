@@ -141,10 +141,12 @@ SCENARIOS = {
         Scenario("rollback", "native", distributed=False, before_load="train"),
         _moe("late-experts", "fused", FULLY, pp=2, late_experts=True),
         _moe("native-late-experts", "native", FULLY, pp=2, late_experts=True),
-        _moe("late-experts-undistributed", "fused", pp=2, late_experts=True, distributed=False),
         _moe("expert-size-changes", "fused", FULLY, detour=True),
         _moe("only-experts", "fused", trained="experts", precision="fp16"),
         Scenario("frozen-first-stage", "fused", FULLY, pp=2, trained="late"),
+        Scenario(
+            "frozen-first-stage-undistributed", "fused", pp=2, trained="late", distributed=False
+        ),
     )
 }
 

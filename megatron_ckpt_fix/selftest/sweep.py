@@ -33,6 +33,8 @@ AXES: dict[str, dict[str, dict[str, Any]]] = {
     "tp": {f"tp{size}": {"tp": size} for size in (1, 2)},
     "pp": {"pp1": {}, "pp2": {"pp": 2, "tied": True}},
     "experts": {"dense": {}, "moe": {"experts": True}},
+    "stages": {"alike": {}, "late": {"late_experts": True}},
+    "trained": {"model": {}, "experts": {"trained": "experts"}},
     "buckets": {
         "whole": {},
         "buckets": {"bucket_size": 1000},
@@ -72,11 +74,17 @@ def pairs(row: Row) -> Iterator[tuple[str, str]]:
 
 @functools.cache
 def possible_rows() -> list[Row]:
-    return [row for row in itertools.product(*AXES.values()) if _is_possible(_scenario(row))]
+    """Axis by axis, which is quicker: from the third on, none makes an impossible row possible."""
+    first, second, *others = AXES.values()
+    rows: list[Row] = list(itertools.product(first, second))
+    for axis in others:
+        longer = ((*row, name) for row in rows for name in axis)
+        rows = [row for row in longer if _is_possible(_scenario(row))]
+    return rows
 
 
 def _scenario(row: Row) -> Scenario:
-    choices = (axis[name] for axis, name in zip(AXES.values(), row, strict=True))
+    choices = (axis[name] for axis, name in zip(AXES.values(), row, strict=False))
     return Scenario("-".join(row), **{k: v for choice in choices for k, v in choice.items()})
 
 
@@ -91,5 +99,7 @@ def _is_possible(s: Scenario) -> bool:
         or (s.precision_aware and s.precision == "fp32")
         or (s.asynchronous and s.format == LEGACY)
         or (s.experts and s.tp > 1)  # It needs sequence parallelism, and so Apex's or TE's norm.
+        or (s.late_experts and not (s.ep > 1 and s.pp > 1))  # Else all ranks have the same groups.
+        or (s.trained == "experts" and s.ep == 1)  # Else there is only one optimizer.
         or (s.special == "unused" and s.bucket_size is not None)  # Overlap awaits every gradient.
     )

@@ -45,6 +45,10 @@ SCENARIOS = [
     "new-lr",
     "other-decay",
     "rollback",
+    "late-experts",
+    "expert-size-changes",
+    "only-experts",
+    "frozen-first-stage-undistributed",
 ]
 
 

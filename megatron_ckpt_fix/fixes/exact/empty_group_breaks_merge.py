@@ -11,7 +11,7 @@ FIX = Fix(
     "the common state, where they clash with the full ones of other ranks, and the empty lists "
     "and dicts of other ranks are dropped.",
     upstream="Present in 0.21.0, where only the layer-wise optimizer provides for empty groups.",
-    shown_by="late-experts-undistributed",
+    shown_by="frozen-first-stage-undistributed",
     edits=(
         Edit.of(
             Before(
