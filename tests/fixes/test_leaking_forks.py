@@ -136,6 +136,7 @@ def test_a_fork_of_the_release_before(transformer_engine, on_release, tmp_path):
     assert on_release["resume", LAYOUTS["half-dp2"], FIXED, saved] == "exact"
 
 
+@full
 def test_a_step_that_lags_is_told(leaked, on_fork, tmp_path):
     copy = shutil.copytree(leaked("half-dp2"), tmp_path / "copy")
     if not (copy / "common.pt").exists():

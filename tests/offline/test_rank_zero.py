@@ -16,6 +16,7 @@ FUSED = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "bias_correction": True}
 NATIVE = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "amsgrad": False}
 EXPERT, OFFLOAD = {"is_expert_parallel": True}, {"offload_fraction": 0.5}
 FORMAT = "param_state_sharding_type"
+full = pytest.mark.full("each command forks several workers")
 
 
 def part(*groups, format="fully_reshardable", **more):
@@ -59,6 +60,7 @@ def repaired(source):
 
 @pytest.mark.parametrize("in_shard", [False, True])
 @pytest.mark.parametrize("own", [{}, {"step": None}, {"step": 0}, {"step": 50}])
+@pytest.mark.sample(own=[{}])
 def test_the_experts_get_the_step_of_the_other_groups(tmp_path, own, in_shard):
     dense = part({"step": 100}, {"step": 100})
     source = with_experts(tmp_path / "c", chain(dense, part(*[EXPERT | own] * 2)), in_shard)
@@ -68,6 +70,7 @@ def test_the_experts_get_the_step_of_the_other_groups(tmp_path, own, in_shard):
     assert all(key.endswith(".step") for key in differences(source, tmp_path / "out"))
 
 
+@full
 def test_torchs_adam_gets_its_common_step(tmp_path):
     def plain(group, **state):
         return {"state": state, "param_groups": [NATIVE | group]}
@@ -78,6 +81,7 @@ def test_torchs_adam_gets_its_common_step(tmp_path):
     assert repaired(source) == ([], chain(dense, plain(EXPERT, common_step=100)))
 
 
+@full
 def test_several_repairs_of_a_checkpoint_with_checksums(tmp_path):
     shared = chain(part({"step": 100}, {})) | {"class": torch.optim.AdamW}
     source = seal(save(tmp_path / "c", stale(), shared))
@@ -87,6 +91,7 @@ def test_several_repairs_of_a_checkpoint_with_checksums(tmp_path):
     assert report("inspect", tmp_path / "out")["sidecar"]
 
 
+@full
 def test_a_step_in_doubt_is_not_guessed(tmp_path):
     shared = chain(part({"step": 100}, {"step": 99}), part(EXPERT))
     source = with_experts(tmp_path / "c", shared)
@@ -94,11 +99,13 @@ def test_a_step_in_doubt_is_not_guessed(tmp_path):
     assert repaired(source) == (["step-missing", "steps-disagree"], shared)
 
 
+@full
 def test_an_offloaded_group_may_really_be_behind(tmp_path):
     shared = chain(part(OFFLOAD | {"step": 100}), part(OFFLOAD | EXPERT | {"step": 99}))
     assert repaired(with_experts(tmp_path / "c", shared)) == (["steps-disagree"], shared)
 
 
+@full
 def test_a_step_that_no_group_has_is_lost_unless_there_was_no_update(tmp_path):
     shared = chain(part({}))
     assert repaired(save(tmp_path / "c", shared=shared)) == (["step-lost"], shared)
@@ -116,6 +123,7 @@ def test_a_step_that_no_group_has_is_lost_unless_there_was_no_update(tmp_path):
     ],
     ids=["muon", "counted on the host", "an empty share", "a fork's own", "not yet trained"],
 )
+@full
 def test_no_false_alarm(tmp_path, shared):
     source = save(tmp_path / "c", shared=shared)
     assert (findings(source), report("check", source)["notes"]) == ({}, [])
@@ -149,6 +157,7 @@ def test_leaked_state_is_dropped(tmp_path, pieces):
     assert repaired(source) == ([], chain({FORMAT: "dp_reshardable", "param_state": {}}))
 
 
+@full
 def test_leaked_steps_that_the_groups_lack_are_kept(tmp_path):
     source = leaky(tmp_path / "c", {"step": torch.tensor(99.0)})
     assert "cannot be dropped" in findings(source)["rank-state-leaked"]
@@ -176,6 +185,7 @@ def test_the_chain_ties_a_checkpoint_to_expert_parallelism_or_none(tmp_path, oth
     ],
     ids=["keys", "masters"],
 )
+@full
 def test_stages_that_differ_are_beyond_repair(tmp_path, prefix, others):
     shared = chain(part({"step": 100}, format=None), *others)
     source = save(tmp_path / "c", tensors() | experts(prefix), shared)
@@ -185,6 +195,7 @@ def test_stages_that_differ_are_beyond_repair(tmp_path, prefix, others):
     assert "a load needs the fixes" in report("check", source)["notes"][0]
 
 
+@full
 def test_a_pickle_without_room_is_left_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setattr("pickletools.optimize", lambda content: content)
     shared = chain(part({"step": 100}, {}))
