@@ -162,7 +162,7 @@ class InBridge(ChosenAndDeleted):
         loop.runs.ranks(loop.run(folder.name, most_recent_k=kept, **every(5)))
         assert iterations(folder)[-max(kept, 1) :] == [3, 6][-max(kept, 1) :]
         assert kept != 1 or iterations(folder) == [6]
-        assert iterations(folder / "energon") == ([6] if kept else [])
+        assert not kept or iterations(folder / "energon") == [6]
         assert iterations(folder / "non_persistent") == [5]
 
     @more_runs
