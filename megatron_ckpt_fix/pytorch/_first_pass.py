@@ -15,6 +15,10 @@ from torch.utils.data import IterableDataset
 from ..runtime import kinds, log
 
 _NOTHING = object()
+_EMPTY_PASS = (
+    "the loader was saved after its epoch's last batch, so its first pass is empty. If the loop "
+    "takes that for the next epoch, it loses that epoch"
+)
 _ADVICE = 'Save in the loop over the batches, with extra={"epoch": epoch}, and resume in that epoch'
 
 
@@ -65,9 +69,11 @@ class FirstPass:
             return self._after_a_finished_pass(has_moved_on)
         if has_moved_on:
             return self._in_another_epoch()
-        if self._was_told or self._extra_has_epoch or any(self._saved_epochs):
+        if self._was_told or any(self._saved_epochs):
             return self._next_pass()
-        return _Pass(self._next_pass(), if_empty=self._warn_of_empty_pass)
+        # A loop that stores its epoch most likely enters it again, but nothing here shows that.
+        if_empty = self._note_empty_pass if self._extra_has_epoch else self._warn_of_empty_pass
+        return _Pass(self._next_pass(), if_empty=if_empty)
 
     def _note_epoch(self, set_epoch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._was_told = True
@@ -106,10 +112,10 @@ class FirstPass:
             holder.set_epoch(epoch)
 
     def _warn_of_empty_pass(self) -> None:
-        self._warn(
-            "the loader was saved after its epoch's last batch, so its first pass is empty. If the "
-            "loop takes that for the next epoch, it loses that epoch"
-        )
+        self._warn(_EMPTY_PASS)
+
+    def _note_empty_pass(self) -> None:
+        log.log_note(f"{_EMPTY_PASS}. A loop that enters the saved epoch again is exact")
 
     def _warn(self, problem: str) -> None:
         is_stream = isinstance(self._loader.dataset, IterableDataset)  # Ranks' streams may differ.

@@ -186,6 +186,14 @@ def test_what_cannot_be_mended_gets_a_warning(tmp_path):
     on_ranks(1, work)
 
 
+def test_an_empty_pass_is_noted_even_if_the_loop_stores_its_epoch(tmp_path):
+    def work():
+        assert Loop("shuffle", "last", "same").outcome(tmp_path) == (True, "")
+        assert "its first pass is empty" in str(said)
+
+    on_ranks(1, work)
+
+
 def test_a_later_position_replaces_the_loaded_one(tmp_path):
     def work():
         model, sampler = nn.Linear(1, 1), data.DistributedSampler(ROWS)
