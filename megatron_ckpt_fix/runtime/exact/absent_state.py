@@ -9,7 +9,7 @@ from ..collectives import failing_together
 from ..errors import CheckpointFixError
 from ..log import warn
 from .absences import NEW_OPTIMIZER, explained, refusal
-from .group_settings import marks_of, was_saved
+from .param_groups import marks_of, was_saved
 
 _STATE = "the checkpoint's optimizer state"
 _PRECISION = "Resume with the precision of weights and gradients, and the stages, that saved it"

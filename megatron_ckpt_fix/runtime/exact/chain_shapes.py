@@ -5,8 +5,9 @@ import copy
 from typing import Any
 
 from ..collectives import failing_together
-from ..errors import CheckpointFixError, typed_like, way_to_stock
+from ..errors import CheckpointFixError, way_to_stock
 from ..trees import KeyPath
+from .absences import NEW_OPTIMIZER, refusal
 from .chains import (
     FORMAT,
     MASTERS,
@@ -18,7 +19,7 @@ from .chains import (
     parts_in,
 )
 from .other_ranks import all_reduce_union
-from .param_groups import by_kind, closest_group, saved_counterparts
+from .param_groups import by_kind, closest_group, marks_of, saved_counterparts
 
 _SCALER = "grad_scaler"
 _Parts = dict[KeyPath, State]
@@ -132,13 +133,11 @@ def _made(state: Any, path: KeyPath) -> State:
 
 
 def _refusal(group: State) -> CheckpointFixError:
-    names = "wd_mult", "lr_mult", "max_lr", "is_decoupled_lr"
-    settings = ", ".join(f"{name}={group[name]}" for name in names if name in group)
-    refusal = CheckpointFixError(
-        f"the checkpoint has no settings for this job's parameter group with {settings}, or "
+    problem = (
+        f"the checkpoint has no settings for this job's parameter group with {marks_of(group)}, or "
         "several that fit it equally. Either the job groups its parameters in another way, or "
         "Megatron 0.13 saved only the groups of the first pipeline stage. Resume with the groups "
-        "of the saving job, or load the weights alone (--no-load-optim). "
-        + way_to_stock("chain-shaped-like-rank-0")
+        "of the saving job"
     )
-    return typed_like(refusal, ValueError)
+    ways = f"{NEW_OPTIMIZER}. {way_to_stock('chain-shaped-like-rank-0')}"
+    return refusal(problem, ways, ValueError)

@@ -9,8 +9,7 @@ import torch
 
 from ..log import log_note
 from .absences import NEW_OPTIMIZER, refusal
-
-Group = dict[str, Any]
+from .param_groups import Group, setting_of, was_saved
 
 # Up to 0.18.2 these identify a group, and every group must have them.
 _NEUTRAL = {"wd_mult": 1.0, "lr_mult": 1.0, "is_expert_parallel": False, "is_decoupled_lr": False}
@@ -69,22 +68,11 @@ def move_step(inner: Any, state: dict[str, Any]) -> None:
             group["step"] = int(steps[0])
 
 
-def was_saved(group: Group) -> bool:
-    """A sharded load gives back the template's `params` even where the checkpoint has no group."""
-    return "lr" in group
-
-
-def marks_of(group: Group) -> str:
-    """What tells a group from the others, for a message."""
-    values = {key: _value(group, key) for key in (*_NEUTRAL, *_BOUNDS, *_OVERRIDES)}
-    return ", ".join(f"{k} {v}" for k, v in values.items() if v is not None and v is not False)
-
-
 def _pairs(live: list[Group], saved: list[Group]) -> list[tuple[Group, Group]]:
     """Only the likeness of their other keys can pair groups that lack an identifying one."""
     if len(live) == len(saved) and all(map(_is_twin, live, saved)):
         return []
-    marks_decoupled = any(_value(group, "is_decoupled_lr") for group in live)
+    marks_decoupled = any(setting_of(group, "is_decoupled_lr") for group in live)
     ranked = sorted(
         (_unlikeness(ours, theirs), mine != other, mine, other)
         for mine, ours in enumerate(live)
@@ -100,7 +88,7 @@ def _pairs(live: list[Group], saved: list[Group]) -> list[tuple[Group, Group]]:
 
 def _is_twin(ours: Group, theirs: Group) -> bool:
     return not _lacking(ours, theirs) and all(
-        _value(ours, k) == _value(theirs, k) for k in _NEUTRAL
+        setting_of(ours, k) == setting_of(theirs, k) for k in _NEUTRAL
     )
 
 
@@ -120,12 +108,8 @@ def _unlikeness(ours: Group, theirs: Group) -> tuple[int, bool]:
 
 
 def _differ(ours: Group, theirs: Group, key: str) -> bool:
-    one, other = _value(ours, key), _value(theirs, key)
+    one, other = setting_of(ours, key), setting_of(theirs, key)
     return one is not None and other is not None and bool(one != other)
-
-
-def _value(group: Group, key: str) -> Any:
-    return group.get(key, group.get(f"pre_{key}"))  # NeMo renames some.
 
 
 def _lacking(whole: Group, group: Group) -> list[str]:

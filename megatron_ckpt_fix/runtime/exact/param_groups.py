@@ -53,6 +53,21 @@ def by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:
     return indices
 
 
+def setting_of(group: Group, key: str, default: Any = None) -> Any:
+    return group.get(key, group.get(f"pre_{key}", default))  # NeMo renames some.
+
+
+def was_saved(group: Group) -> bool:
+    """A sharded load gives back the template's `params` even where the checkpoint has no group."""
+    return "lr" in group
+
+
+def marks_of(group: Group) -> str:
+    """What tells a group from the others, for a message."""
+    values = {key: setting_of(group, key) for key in (*_KIND, *_MARKS, "optimizer")}
+    return ", ".join(f"{k} {v}" for k, v in values.items() if v is not None and v is not False)
+
+
 def with_groups_like(live: list[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
     """`state_dict` with the saved group of each live one, in their order, if each has one."""
     pairs = saved_counterparts(live, state_dict["optimizer"]["param_groups"])
@@ -99,8 +114,7 @@ def _in_order_of(live: list[Group], saved: list[Group]) -> list[Group]:
 
 
 def _kind(group: Group, keys: tuple[str, ...] = _KIND) -> tuple[Any, ...]:
-    # NeMo prefixes some of these with "pre_", and older checkpoints lack some.
-    return tuple(group.get(key, group.get(f"pre_{key}", False)) for key in keys)
+    return tuple(setting_of(group, key, False) for key in keys)  # Older checkpoints lack some.
 
 
 def _family(group: Group) -> tuple[Any, ...]:

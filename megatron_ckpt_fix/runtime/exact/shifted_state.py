@@ -7,6 +7,7 @@ import torch
 
 from ..collectives import all_gather_nonempty
 from ..errors import CheckpointFixError, way_to_stock
+from .absences import NEW_OPTIMIZER
 
 _MASTER = "optimizer.state.param."
 
@@ -31,7 +32,7 @@ def refuse_shifted_state(
             f"{path}: {damaged[0] if damaged else 'a master weight on another rank'} ends in "
             "zeros where the model's weight does not. Megatron up to 0.19.2 saves "
             "fully_reshardable optimizer state shifted when buckets are padded, and part of it "
-            "is lost. The model's weights are whole: load them alone (--no-load-optim). "
+            f"is lost. The model's weights are whole. {NEW_OPTIMIZER}. "
             + way_to_stock("fully-reshardable-shifted-state")
         )
 

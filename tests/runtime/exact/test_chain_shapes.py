@@ -51,7 +51,7 @@ def test_a_group_without_a_shard_takes_the_step_of_its_optimizer():
 )
 def test_a_group_without_one_clear_counterpart_is_refused(saved):
     wanted = {0: saved, 1: part(group(max_lr=3.0, is_expert_parallel=True))}
-    with pytest.raises(CheckpointFixError, match=r"max_lr=3\.0.*--no-load-optim"):
+    with pytest.raises(CheckpointFixError, match=r"max_lr 3\.0.*--no-load-optim"):
         fitted(saved, wanted)
 
 
