@@ -63,7 +63,20 @@ def optimizers_of(models: list[torch.nn.Module]) -> list[Any]:
         elif params & unclaimed:
             unclaimed -= params
             training.append(part)
-    return training[::-1] or _idle_for(models, idle[::-1])
+    return _from_chains_start(training[::-1]) if training else _idle_for(models, idle[::-1])
+
+
+def _from_chains_start(parts: list[Any]) -> list[Any]:
+    """The experts' optimizer is built just after the dense one, which may have no parameters.
+
+    That one still scales the loss, and every rank must compare before its collective in fp16.
+    """
+    first, known = parts[0], _optimizers()
+    groups = getattr(first.optimizer, "param_groups", ())
+    if not (groups and all(group.get("is_expert_parallel") for group in groups)):
+        return parts
+    before = known[: known.index(first)][-1:]
+    return [each for each in before if each.config is first.config and not slots_of(each)] + parts
 
 
 def _idle_for(models: list[torch.nn.Module], idle: list[Any]) -> list[Any]:
@@ -73,7 +86,8 @@ def _idle_for(models: list[torch.nn.Module], idle: list[Any]) -> list[Any]:
         chunks = getattr(part, "model_chunks", ())  # Only the distributed optimizer has them.
         return any(module in models for chunk in chunks for module in chunk.modules())
 
-    return list(filter(is_built_for_these, idle)) or (idle if len(idle) == 1 else [])
+    is_one_chain = bool(idle) and _from_chains_start(idle[-1:]) == idle
+    return list(filter(is_built_for_these, idle)) or (idle if is_one_chain else [])
 
 
 def scheduler_of(parts: list[Any]) -> Any:

@@ -101,6 +101,7 @@ def test_only_the_experts_train(form, jobs, tmp_path):
     "options",
     [
         MOE | {"trained": "dense", "format": FULLY},
+        LATE_EXPERTS | {"trained": "experts", "precision": "fp16"},
         {"pp": 2, "trained": "early"},
         {"pp": 2, "trained": "early", "distributed": False},
         {"pp": 2, "trained": "late", "format": GATHERED},
