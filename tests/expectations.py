@@ -244,6 +244,7 @@ class Caught(NamedTuple):
 
 
 NOT_RUN = Remark("not run")
+_OTHER_SAMPLES = Caught("the next samples are not those", NOT_RUN)
 CAUGHT = {
     "shared-step-tensor": Caught("share one step tensor", "update"),
     "step-left-in-param-groups": Caught("group settings: step is", "lost-state"),
@@ -267,7 +268,18 @@ CAUGHT = {
         "RNG differs (torch", Remark("no: no step of the example draws from that generator")
     ),
     "legacy-ckpt-step-ignored": Caught("weights differ", "lost-state"),
+    "saved-group-lacks-key": Caught(NOT_RUN, NOT_RUN),
+    "absent-state-unexplained": Caught(NOT_RUN, NOT_RUN),
+    "absent-part-unexplained": Caught(NOT_RUN, NOT_RUN),
     "rerun-save-has-moved-on": Caught("saved in the middle of a step", NOT_RUN),
+    "rerun-drops-batches": Caught(NOT_RUN, NOT_RUN),
+    "rerun-state-misapplied": Caught(NOT_RUN, NOT_RUN),
+    "cyclic-sampler-drops-extra-batch": _OTHER_SAMPLES,
+    "cyclic-loader-advances-host-rng": Caught("RNG differs (torch", NOT_RUN),
+    "workers-resume-with-first-seed": _OTHER_SAMPLES,
+    "batch-sampler-repeats-tail": _OTHER_SAMPLES,
+    "ramp-up-rewinds-sampler": _OTHER_SAMPLES,
+    "ckpt-step-overruled": Caught(Remark("no: the newer checkpoint resumes exactly"), NOT_RUN),
     "legacy-files-read-unchecked": Caught("weights differ", "lost-state"),
     "local-checkpoint-read-unchecked": Caught("master weights differ", NOT_RUN),
     "train-state-read-unchecked": Caught("position: iteration is", NOT_RUN),

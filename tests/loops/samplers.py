@@ -1,7 +1,7 @@
 """Resumes of the real loops on a dataset of ten samples, which no batch size divides."""
 
 import pytest
-from expectations import at_least
+from expectations import CAUGHT, at_least
 from resumes import EXACT, FIXED
 
 EXTRA, DRAW = "cyclic-sampler-drops-extra-batch", "cyclic-loader-advances-host-rng"
@@ -52,7 +52,7 @@ class Samplers:
         assert (loop.verdict(label) != EXACT) == expected
         if expected:
             assert "loss" in loop.verdict(label)
-            assert "the next samples are not those" in "".join(loop.warnings(label))
+            assert CAUGHT[label.removesuffix("-off")].guard in "".join(loop.warnings(label))
 
     @ANOTHER_RUN
     def test_a_cyclic_loader_resumes_at_an_epochs_end(self, loop, is_faulty):
@@ -63,6 +63,7 @@ class Samplers:
     def test_a_cyclic_loader_draws_as_in_an_unbroken_run(self, loop, is_faulty):
         off = self.resumed(loop, DRAW, "cyclic")
         assert loop.verdict(off) == ({"random streams"} if is_faulty(DRAW) else EXACT)
+        assert (CAUGHT[DRAW].guard in "".join(loop.warnings(off))) == is_faulty(DRAW)
 
     @ANOTHER_RUN
     def test_a_seeded_dataset_is_augmented_as_in_an_unbroken_run(self, loop, is_faulty):
