@@ -209,3 +209,10 @@ def test_only_a_plain_dict_is_amended():
     amended = with_values(content, {("a", "0", "step"): 2**40}, "")
     assert pickle.loads(amended) == {"a": [{"step": 2**40}], "b": ({},)}
     assert with_values(content, {("b", "0", "step"): 1}, "") is None
+
+
+def test_numbered_optimizers_that_are_no_chain_may_differ_in_their_steps(tmp_path):
+    actor, critic = part({}), part({"step": 100})
+    assert "step-missing" not in findings(
+        save(tmp_path / "c", tensors(), chain(actor, critic)), "--quick"
+    )

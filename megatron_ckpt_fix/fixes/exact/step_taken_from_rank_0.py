@@ -6,7 +6,7 @@ def _warning(group: str, given: str = "") -> After:
     return After(
         LOAD,
         anchor="merge(common_state_dict, loaded_state_dict)",
-        code=f"warn_of_lost_steps(common_state_dict, validate_access_integrity{group})",
+        code=f"warn_of_lost_steps(common_state_dict, step_paths, validate_access_integrity{group})",
         uses=("exact.common_steps.warn_of_lost_steps",),
         given=given,
     )
@@ -40,7 +40,7 @@ FIX = Fix(
             Before(
                 LOAD,
                 anchor=MERGE_OWN,
-                code="complete_steps(common_state_dict, sharded_state_dict)",
+                code="step_paths = complete_steps(common_state_dict, sharded_state_dict)",
                 uses=("exact.common_steps.complete_steps",),
             )
         ),

@@ -115,8 +115,11 @@ class RankZero:
 
     def _missing_steps(self) -> Iterator[Flaw]:
         chains: dict[KeyPath, list[_Optimizer]] = defaultdict(list)
+        # Only an optimizer for experts shows a chain. An actor and a critic may be numbered too.
+        with_experts = {each.path[:-1] for each in self._optimizers if each.is_for_experts}
         for each in self._optimizers:
-            chains[each.chain].append(each)
+            is_chained = each.chain != each.path and each.path[:-1] in with_experts
+            chains[each.path[:-1] if is_chained else each.path].append(each)
         for path, chain in chains.items():
             counts = {at: count for each in chain for at, count in self._counts(each)}
             highest = max((count.step or 0 for count in counts.values()), default=0)

@@ -1,6 +1,7 @@
 """Adam's step in the common state, which is rank 0's even where that rank counts no steps."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from .chains import (
     parts_in,
 )
 from .other_ranks import all_reduce_union
-from .param_groups import by_kind
+from .param_groups import by_kind, setting_of
 
 _PER_PARAMETER = "common_step"  # For an optimizer that counts for each parameter, as torch's does.
 _LOST = (
@@ -54,13 +55,22 @@ def all_reduce_steps(common: State) -> None:
             inners[key].setdefault("state", {})[_PER_PARAMETER] = step
 
 
-def complete_steps(common: State, template: State) -> None:
-    """Before a load: what was empty on rank 0 takes the step of the rest of its chain."""
+def complete_steps(common: State, template: State) -> list[KeyPath]:
+    """Before a load: what was empty on rank 0 takes the step of the rest of its chain.
+
+    Returns the paths of the chains whose groups are rank 0's.
+    """
+    paths = []
     for path, chain in chains_in(template).items():
-        saved = list(parts_in(dict_at(common, path)).values())
-        _complete_groups(saved)
         wanted = (inner_state(part).get("state", {}) for part in parts_in(chain).values())
-        _complete_per_parameter(saved, any(_PER_PARAMETER in state for state in wanted))
+        is_wanted = any(_PER_PARAMETER in state for state in wanted)
+        stored = dict_at(common, path)
+        for parts in _stepping_together(stored):
+            _complete_groups(parts)
+            _complete_per_parameter(parts, is_wanted)
+        if any(map(groups_in, parts_in(stored).values())):
+            paths.append(path)
+    return paths
 
 
 def level_steps(groups: list[State]) -> None:
@@ -71,13 +81,34 @@ def level_steps(groups: list[State]) -> None:
                 group["step"] = copy.deepcopy(step)
 
 
-def warn_of_lost_steps(loaded: State, validating: bool, group: Any = None) -> None:
+def warn_of_lost_steps(
+    loaded: State, paths: list[KeyPath], validating: bool, group: Any = None
+) -> None:
     """Only a load that validates is sure to have every rank of the group in it."""
-    is_lost = any(map(_has_lost_its_step, chains_in(loaded).values()))
+    chains = (dict_at(loaded, path) for path in paths)
+    is_lost = any(
+        _has_lost_its_step(each) for chain in chains for each in _stepping_together(chain)
+    )
     if validating and any(all_reduce_flags(is_lost, group=group)):
         warn(_LOST, kinds.STATE)
     elif is_lost:
         log_warning(_LOST, kinds.STATE)
+
+
+def _stepping_together(chain: State) -> list[list[State]]:
+    """Only an optimizer for experts shows a chain. An actor and a critic may be numbered too."""
+    siblings = defaultdict(list)
+    for place, part in parts_in(chain).items():
+        siblings[place[:-1]].append(part)
+    together = []
+    for parts in siblings.values():
+        together += [parts] if any(map(_is_for_experts, parts)) else [[part] for part in parts]
+    return together
+
+
+def _is_for_experts(part: State) -> bool:
+    groups = groups_in(part)
+    return bool(groups) and all(setting_of(group, "is_expert_parallel") for group in groups)
 
 
 def _complete_groups(parts: list[State]) -> None:
@@ -104,12 +135,12 @@ def _complete_per_parameter(parts: list[State], is_wanted: bool) -> None:
             inner["state"] = {_PER_PARAMETER: copy.deepcopy(step) if step else torch.tensor(0.0)}
 
 
-def _has_lost_its_step(chain: State) -> bool:
-    groups = [group for part in parts_in(chain).values() for group in groups_in(part)]
+def _has_lost_its_step(parts: list[State]) -> bool:
+    groups = [group for part in parts for group in groups_in(part)]
     is_adam = any(group.keys() & {"bias_correction", "amsgrad"} for group in groups)
     if not is_adam or _highest(group.get("step") for group in groups):
         return False
-    found = [(path, leaf) for path, leaf in leaves(chain, OF_MEGATRON) if leaf is not None]
+    found = [(path, leaf) for path, leaf in leaves(parts, OF_MEGATRON) if leaf is not None]
     if any(torch.as_tensor(v).any() for path, v in found if path[-1] in ("step", _PER_PARAMETER)):
         return False
     return any(leaf.any() for path, leaf in found if "exp_avg_sq" in path and torch.is_tensor(leaf))

@@ -60,12 +60,19 @@ def move_step(inner: Any, state: dict[str, Any]) -> None:
                 each["step"] = torch.tensor(float(min(in_groups)))
             for group in groups:
                 group.pop("step", None)
-    elif hasattr(inner, "adam_w_mode") and not in_groups and len(set(map(int, steps))) == 1:
+    elif _is_fused_after_torch(inner, groups) and not in_groups and len(set(map(int, steps))) == 1:
         entries.pop("common_step", None)
         for each in of_params:
             each.pop("step", None)
         for group in groups:
             group["step"] = int(steps[0])
+
+
+def _is_fused_after_torch(inner: Any, saved: list[Group]) -> bool:
+    """DeepSpeed's Adams look like the fused ones, but count for each parameter."""
+    counts_itself = any("step" in each for each in inner.state.values())
+    is_of_torch = all("foreach" in group for group in saved)
+    return hasattr(inner, "adam_w_mode") and is_of_torch and not counts_itself
 
 
 def _pairs(live: list[Group], saved: list[Group]) -> list[tuple[Group, Group]]:

@@ -6,6 +6,7 @@ from typing import Any
 from .. import kinds, log
 from ..collectives import all_gather_nonempty
 from ..trees import OF_MEGATRON, KeyPath, leaves
+from .chains import FORMAT, State, chains_in, dict_at, parts_in
 
 # These list a rank's pieces of each bucket by position, so no other rank's list is alike.
 _BY_POSITION = ("dp_reshardable", "fully_sharded_bucket_space")
@@ -16,7 +17,7 @@ def drop_leaked_state(common: Any, template: Any) -> dict[KeyPath, set[float]]:
     from megatron.core.dist_checkpointing.dict_utils import extract_matching_values
 
     steps = {}
-    for path, optimizer in list(_optimizers(common)):
+    for path, optimizer in _optimizers(common, template):
         leaked = list(leaves(optimizer.get("param_state", {}), OF_MEGATRON))
         if any(place[-1:] not in (("step",), ("padding",)) for place, _ in leaked):
             continue  # Nothing else holds what such a fork keeps here.
@@ -26,7 +27,7 @@ def drop_leaked_state(common: Any, template: Any) -> dict[KeyPath, set[float]]:
         if found := set(map(float, counts)):
             steps[path] = found
         # A fork that leaves the padding flags plain expects them back. This rank has its own.
-        if own := _at(template, (*path, "param_state")):
+        if own := dict_at(template, (*path, "param_state")):
             flags, _ = extract_matching_values(own, lambda value: isinstance(value, bool))
             if flags:
                 optimizer["param_state"] = flags
@@ -44,7 +45,7 @@ def settle_leaked_steps(
         return
     conflicts: set[float] = set()
     for path, steps in leaked.items():
-        if not (groups := _at(loaded, (*path, "optimizer", "param_groups"))):
+        if not (groups := dict_at(loaded, (*path, "optimizer")).get("param_groups")):
             continue  # The load has not asked for this optimizer.
         steps = steps | {float(each["step"]) for each in groups if each.get("step") is not None}
         if len(steps) > 1:
@@ -64,17 +65,9 @@ def settle_leaked_steps(
         )
 
 
-def _optimizers(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[Any, Any]]]:
-    if isinstance(node, dict) and node.get("param_state_sharding_type") in _BY_POSITION:
-        yield path, node
-    elif isinstance(node, OF_MEGATRON):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _optimizers(child, (*path, key))
-
-
-def _at(node: Any, path: KeyPath) -> Any:
-    """None if the path leads nowhere."""
-    for key in path:
-        node = dict(enumerate(node)) if isinstance(node, list) else node
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
+def _optimizers(common: State, template: State) -> Iterator[tuple[KeyPath, State]]:
+    """The saved ones that this load asks for."""
+    for path in chains_in(template):
+        for place, part in parts_in(dict_at(common, path)).items():
+            if part.get(FORMAT) in _BY_POSITION:
+                yield path + place, part

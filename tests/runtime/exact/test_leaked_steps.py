@@ -20,7 +20,10 @@ def test_each_optimizer_keeps_its_own_step_and_a_filler_is_none():
         "actor": optimizer({"step": 7}, {"step": torch.ones(1)}),
         "critic": [optimizer({"step": 9})],
     }
-    assert drop_leaked_state(state, {}) == {("actor",): {7}, ("critic", 0): {9}}
+    assert drop_leaked_state(state, {"actor": optimizer(), "critic": [optimizer()]}) == {
+        ("actor",): {7},
+        ("critic", 0): {9},
+    }
     assert state["actor"] == state["critic"][0] == {"param_state_sharding_type": "dp_reshardable"}
 
 
@@ -31,7 +34,7 @@ def test_each_optimizer_keeps_its_own_step_and_a_filler_is_none():
 )
 def test_what_is_not_known_to_be_a_copy_stays(kept):
     state = copy.deepcopy(kept)
-    assert (drop_leaked_state(state, {}), state) == ({}, kept)
+    assert (drop_leaked_state(state, optimizer()), state) == ({}, kept)
 
 
 def test_groups_without_a_step_get_that_of_the_parameters():
