@@ -8,6 +8,7 @@ that epoch to it. Which loop this is shows only when it asks for its batches.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from operator import length_hint
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -39,6 +40,7 @@ class FirstPass:
         self._loader, self._restored = loader, loader._iterator
         self._holders, self._saved_epochs = holders, [each.epoch for each in holders]
         self._extra_has_epoch = extra_has_epoch
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._was_told = False  # Whether the loop has called `set_epoch` since the load.
         self._undo = contextlib.ExitStack()
 
@@ -69,10 +71,11 @@ class FirstPass:
             return self._after_a_finished_pass(has_moved_on)
         if has_moved_on:
             return self._in_another_epoch()
-        if self._was_told or any(self._saved_epochs):
+        if not self._is_stream and self._restored._num_yielded < length_hint(self._loader):
             return self._next_pass()
-        # A loop that stores its epoch most likely enters it again, but nothing here shows that.
-        if_empty = self._note_empty_pass if self._extra_has_epoch else self._warn_of_empty_pass
+        # Such a loop most likely enters the saved epoch again, but nothing here proves that.
+        knows_epoch = self._was_told or self._extra_has_epoch
+        if_empty = self._note_empty_pass if knows_epoch else self._warn_of_empty_pass
         return _Pass(self._next_pass(), if_empty=if_empty)
 
     def _note_epoch(self, set_epoch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -112,14 +115,15 @@ class FirstPass:
             holder.set_epoch(epoch)
 
     def _warn_of_empty_pass(self) -> None:
-        self._warn(_EMPTY_PASS)
+        # Never an error, since a loop that cycles over the loader is exact.
+        log.log_warning(f"{_EMPTY_PASS}. {_ADVICE}", kinds.DATA)
 
     def _note_empty_pass(self) -> None:
         log.log_note(f"{_EMPTY_PASS}. A loop that enters the saved epoch again is exact")
 
     def _warn(self, problem: str) -> None:
-        is_stream = isinstance(self._loader.dataset, IterableDataset)  # Ranks' streams may differ.
-        (log.log_warning if is_stream else log.warn)(f"{problem}. {_ADVICE}", kinds.DATA)
+        warn = log.log_warning if self._is_stream else log.warn  # Ranks' streams may differ.
+        warn(f"{problem}. {_ADVICE}", kinds.DATA)
 
 
 class _Pass:

@@ -177,19 +177,19 @@ def test_what_cannot_be_mended_gets_a_warning(tmp_path):
             tmp_path, released_format()
         )
         assert not is_exact and "cannot restore its order" in warning
-        with (
-            mock.patch.dict("os.environ", MEGATRON_CKPT_FIX_STRICT="data"),
-            pytest.raises(CheckpointFixError, match=empty),
-        ):
-            Loop("shuffle", "last", "next").outcome(tmp_path)
+        with mock.patch.dict("os.environ", MEGATRON_CKPT_FIX_STRICT="data"):
+            assert empty in Loop("shuffle", "last", "next").outcome(tmp_path)[1]  # It may be exact.
+            with pytest.raises(CheckpointFixError, match="within epoch 1"):
+                Loop("distributed", "first", "next").outcome(tmp_path)
 
     on_ranks(1, work)
 
 
 def test_an_empty_pass_is_noted_even_if_the_loop_stores_its_epoch(tmp_path):
     def work():
-        assert Loop("shuffle", "last", "same").outcome(tmp_path) == (True, "")
-        assert "its first pass is empty" in str(said)
+        for order in ("shuffle", "distributed"):
+            assert Loop(order, "last", "same").outcome(tmp_path) == (True, "")
+            assert "its first pass is empty" in str(said)
 
     on_ranks(1, work)
 
