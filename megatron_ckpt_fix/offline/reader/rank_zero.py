@@ -168,16 +168,20 @@ class RankZero:
             problem = "Only some of the pipeline stages name their optimizer's keys `chained_N.`"
             yield Flaw("stages-differ", problem, {})
         for each in self._optimizers:
-            groups = [leaf for path, leaf in each.leaves.items() if path[:-1] == (_MASTERS,)]
-            has_masters = any(
-                role.state in keys.MASTERS and _EXPERTS.search(role.weight)
-                for role in map(keys.role_of, self._keys if groups else ())
-            )
-            if each.is_for_experts and has_masters and len(groups) == len(each.groups):
-                problem = (
-                    "The common state lists no master weights for the experts, which have some"
-                )
+            empty = [path for path in each.leaves if path[:-1] == (_MASTERS,)]
+            if empty and len(empty) == len(each.groups) and self._has_masters(each):
+                whose = "the experts" if each.is_for_experts else "the later stages"
+                problem = f"The common state lists no master weights for {whose}, which have some"
                 yield Flaw("stages-differ", problem, {})
+
+    def _has_masters(self, optimizer: _Optimizer) -> bool:
+        """Without expert parallelism, the one optimizer has the experts' too."""
+        shares = any(each.is_for_experts for each in self._optimizers)
+        return any(
+            not shares or bool(_EXPERTS.search(role.weight)) == optimizer.is_for_experts
+            for role in map(keys.role_of, self._keys)
+            if role.state in keys.MASTERS
+        )
 
 
 class _Count(NamedTuple):
