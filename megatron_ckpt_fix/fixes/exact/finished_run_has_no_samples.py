@@ -22,12 +22,15 @@ def _allowing(module: str) -> Edit:
     )
 
 
-def _refusing(place: Place, arguments: str) -> Before:
+def _refusing(place: Place, arguments: str, validation: str = "valid_dataloaders") -> Before:
     return Before(
         place,
         anchor=TRAINING_STARTS,
-        code=f"refuse_if_spent(train_dataloader, {arguments})",
-        uses=("exact.samplers.refuse_if_spent",),
+        code=f"""
+            refuse_if_spent(train_dataloader, {arguments})
+            refuse_spent_validation({validation})
+        """,
+        uses=("exact.samplers.refuse_if_spent", "exact.samplers.refuse_spent_validation"),
     )
 
 
@@ -44,8 +47,13 @@ FIX = Fix(
         Edit.of(
             _refusing(LM_ITERATORS, "cfg.train.train_iters, get_train_state().iteration"),
             _refusing(LM_ITERATORS, "args.train_iters, args.iteration"),
+            _refusing(LM_ITERATORS, "args.train_iters, args.iteration", "valid_dataloader"),
         ),
         _allowing(BRIDGE_SAMPLERS),
-        Edit.of(_refusing(BRIDGE_ITERATORS, "cfg.train.train_iters, train_state.step, cfg")),
+        Edit.of(
+            _refusing(
+                BRIDGE_ITERATORS, "cfg.train.train_iters, train_state.step, cfg", "valid_dataloader"
+            )
+        ),
     ),
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import kinds, log
-from ..errors import CheckpointFixError
+from ..errors import CheckpointFixError, typed_like
 
 _IN_ORDER = "MegatronPretrainingSampler"
 _CYCLIC, _BATCH = "MegatronPretrainingRandomSampler", "MegatronPretrainingBatchSampler"
@@ -32,7 +32,7 @@ def owes_a_batch(sampler: Any) -> bool:
 
 def seed_as_in_the_pass_before(sampler: Any) -> None:
     """New workers copy the dataset before the sampler tells it the epoch."""
-    if _is_a(sampler.dataset, "RandomSeedDataset"):
+    if _is_a(sampler.dataset, "RandomSeedDataset") and _epoch_length(sampler):
         sampler.dataset.set_epoch(_pass_of(sampler).epoch_before)
 
 
@@ -70,7 +70,8 @@ def without_extra_draw(loader: Any) -> Any:
     if _is_a(sampler, _BATCH):
         begins = position_in_epoch(sampler) < sampler._global_batch_size
     else:
-        begins = _pass_of(sampler).begins
+        # A validation set that nothing reads may be smaller than one batch.
+        begins = not _epoch_length(sampler) or _pass_of(sampler).begins
     return loader if begins and not loader.persistent_workers else _InMidPass(loader)
 
 
@@ -96,11 +97,24 @@ def refuse_if_spent(
     sections = (getattr(config_of_bridge, name, None) for name in ("train", "validation"))
     if done >= (steps or 0) or any(getattr(each, "skip_train", False) for each in sections):
         return
-    if _is_a(sampler, _IN_ORDER) and sampler.consumed_samples == sampler.total_samples:
-        raise CheckpointFixError(
+    if _is_spent(sampler):
+        problem = (
             f"no samples left to consume: all {sampler.total_samples} have been read by step "
             f"{done} of {steps}. Give the job more data, or use the cyclic loader"
         )
+        raise typed_like(CheckpointFixError(problem), AssertionError)
+
+
+def refuse_spent_validation(loaders: Any) -> None:
+    """Even a job that trains no further ends with a validation."""
+    for loader in loaders if isinstance(loaders, list) else [loaders]:
+        sampler: Any = getattr(loader, "batch_sampler", None)
+        if _is_spent(sampler):
+            problem = (
+                f"no samples left to consume: all {sampler.total_samples} of the validation set "
+                "have been read. Give the job more of them, or use the cyclic loader"
+            )
+            raise typed_like(CheckpointFixError(problem), AssertionError)
 
 
 class _InMidPass:
@@ -113,6 +127,10 @@ class _InMidPass:
         is_first, self._is_first = self._is_first, False
         with torch.random.fork_rng(devices=[], enabled=is_first):
             return iter(self._loader)
+
+
+def _is_spent(sampler: Any) -> bool:
+    return _is_a(sampler, _IN_ORDER) and sampler.consumed_samples == sampler.total_samples
 
 
 def _pass_of(sampler: Any) -> _Pass:

@@ -143,6 +143,14 @@ def test_a_spent_loader_is_refused_only_if_the_job_trains_on():
     helpers.refuse_if_spent(loader, 5, 4, SimpleNamespace(train=SimpleNamespace(skip_train=True)))
     with pytest.raises(CheckpointFixError, match="all 8 have been read by step 4 of 5"):
         helpers.refuse_if_spent(loader, 5, 4)
+    with pytest.raises(AssertionError, match="all 8 of the validation set"):
+        helpers.refuse_spent_validation([None, loader])
+
+
+def test_a_set_that_is_smaller_than_a_batch_fails_only_if_it_is_read():
+    sampler = cyclic("lm-0.21.0", True, 4, 3, 4, 0, 1, False)
+    loader = SimpleNamespace(batch_sampler=sampler, persistent_workers=False)
+    assert helpers.without_extra_draw(loader) is loader
 
 
 @each_loop("bridge-0.8.0")
