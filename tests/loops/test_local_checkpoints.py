@@ -13,6 +13,7 @@ from megatron_ckpt_fix.runtime.disk.torch_zip import whole_archive
 pytestmark = pytest.mark.full("tests/fixes/storage/test_local_files.py stands in")
 
 UNCHECKED = "local-checkpoint-read-unchecked"
+UNTRACKED = "untracked-resume-starts-over"
 FOLDER = "--non-persistent-local-ckpt-dir"
 LOCAL = "--non-persistent-ckpt-type local --non-persistent-save-interval 3 --save-interval 6"
 REPLICATED = "--replication --replication-jump 1 --replication-factor 2"
@@ -66,3 +67,16 @@ def test_the_step_asked_for_wins_over_a_newer_local_checkpoint(runs, release, re
     is_repaired = "bridge" in request.node.name and at_least(release, "0.21.0")
     assert len(runs.ranks("step-3-off")[0]["steps"]) == (3 if is_repaired else 1)
     assert runs.verdict("step-3") == EXACT and runs.warnings("step-3") == []
+
+
+def test_a_local_checkpoint_wins_over_the_pretrained_one(runs, request):
+    """Before the first persistent save, the load folder has no tracker."""
+    options = LOOPS[request.node.callspec.params["runs"]][2].split()
+    pretrained = "--pretrained-checkpoint", str(runs.folder_of("mixed"))
+    for label, disable in (("pretrained", FIXED), ("pretrained-off", UNTRACKED)):
+        local = shutil.copytree(runs.folder / "local", runs.folder / f"local-{label}")
+        folders = FOLDER, str(local), "--load", str(runs.folder / label)
+        runs.save(label, disable, *options, *pretrained, *folders, ranks=2, uneven=True)
+    assert runs.ranks("pretrained")[0]["steps"] == runs.ranks("saved")[0]["steps"][3:]
+    stock = runs.result("pretrained-off")
+    assert isinstance(stock, str) or len(stock[0]["steps"]) == 6

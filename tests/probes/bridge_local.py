@@ -7,6 +7,7 @@ if __name__ == "__main__":
     parser = make_parser(__doc__)
     parser.add_argument("--non-persistent-local-ckpt-dir")
     parser.add_argument("--non-persistent-save-interval", type=int, help="beside the usual saves")
+    parser.add_argument("--pretrained-checkpoint")
     options, _ = parser.parse_known_args()
     config = configure(options)
     vars(config.checkpoint).update(
@@ -16,5 +17,9 @@ if __name__ == "__main__":
     )
     if not options.non_persistent_save_interval:
         vars(config.checkpoint).update(ckpt_step=None, load=None, save_interval=6)
+    if options.pretrained_checkpoint:
+        vars(config.checkpoint).update(
+            pretrained_checkpoint=options.pretrained_checkpoint, load=options.load
+        )
     placeholders._PACKAGES = [p for p in placeholders._PACKAGES if p != "nvidia_resiliency_ext"]
     pretrain(config, forward_step)

@@ -1,6 +1,7 @@
 """Finds the checkpoint that `ckpt_step` asks for, and one that the loops' own test overlooks.
 
-Megatron-LM also asks while it parses its arguments, so nothing here is a collective.
+Megatron-LM also asks while it parses its arguments, and has no local manager then.
+Only that manager's search is a collective.
 """
 
 import os
@@ -78,6 +79,15 @@ def resumes_without_tracker(load: AnyPath | None, options: Any) -> bool:
         return True
     # A step that is in neither folder may be one of the pretrained checkpoint.
     return not step and _exists(non_persistent, TRACKER)
+
+
+def resumes_locally(load: AnyPath | None, options: Any, context: _Context) -> bool:
+    """Likewise for a local checkpoint. Every rank must call it."""
+    manager = (context or {}).get("local_checkpoint_manager")
+    if not (load and manager) or _exists(load, TRACKER):
+        return False
+    latest = manager.find_latest()
+    return bool(latest != -1 and latest == (getattr(options, "ckpt_step", None) or latest))
 
 
 def _global_folder(load: AnyPath | None, options: Any) -> str | None:
