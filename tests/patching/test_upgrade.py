@@ -111,7 +111,8 @@ def test_skip_unrecognised_leaves_out_that_fix_and_those_that_need_it(as_series,
     assert status == 2 and "add --skip-unrecognised" in error
     status, states = patch(root, "--skip-unrecognised", *options)
     skipped = {name for name, state in states.items() if state == "unrecognised"}
-    assert (status, skipped) == (0, {"shared-step-tensor", "native-adam-empty-template"})
+    dependants = "native-adam-empty-template", "rank-state-in-common-state"
+    assert (status, skipped) == (0, {"shared-step-tensor", *dependants})
     for file in sorted(tmp_path.glob("series/*.patch")):
         subprocess.run(["patch", "-p1", "--silent", "-i", file], cwd=root, check=True)
     assert "steps or [0.0]" not in (root / OPTIMIZER).read_text()

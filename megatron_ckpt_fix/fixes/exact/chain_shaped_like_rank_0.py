@@ -3,7 +3,8 @@ from .._places import LOAD, MERGE_OWN, SAVE, SPLIT, TAKES_GROUP, distributed_opt
 
 # From 0.14.0, every rank has the same optimizers and groups, some of them empty.
 _RANKS_AGREE = Marker(
-    Place("megatron.core.optimizer", "_get_param_groups"), "for keys in gathered_params_key: ..."
+    Place("megatron.core.optimizer.__init__", "_get_param_groups"),
+    "for keys in gathered_params_key: ...",
 )
 
 
