@@ -275,7 +275,9 @@ CAUGHT = {
     "rerun-drops-batches": Caught(NOT_RUN, NOT_RUN),
     "rerun-state-misapplied": Caught(NOT_RUN, NOT_RUN),
     "cyclic-sampler-drops-extra-batch": _OTHER_SAMPLES,
-    "cyclic-loader-advances-host-rng": Caught("RNG differs (torch", NOT_RUN),
+    "cyclic-loader-advances-host-rng": Caught(
+        Remark("no: the loader draws after the guard has read that generator"), NOT_RUN
+    ),
     "workers-resume-with-first-seed": _OTHER_SAMPLES,
     "batch-sampler-repeats-tail": _OTHER_SAMPLES,
     "ramp-up-rewinds-sampler": _OTHER_SAMPLES,

@@ -27,3 +27,10 @@ def test_each_fix_edits_the_wheels_that_have_its_fault_and_no_others(version):
             fix.name: "pending" if HAS_FAULT[name](fix.name, its_version) else "fixed-upstream"
             for fix in FIXES
         }, wheel
+
+
+def test_no_fix_edits_the_loop_that_frameworks_replace():
+    """Each such job would be warned that the fix is shadowed."""
+    places = {change.place for fix in FIXES for edit in fix.edits for change in edit.changes}
+    assert ("megatron.training.training", "pretrain") in places
+    assert ("megatron.training.training", "train") not in places

@@ -63,7 +63,7 @@ class Samplers:
     def test_a_cyclic_loader_draws_as_in_an_unbroken_run(self, loop, is_faulty):
         off = self.resumed(loop, DRAW, "cyclic")
         assert loop.verdict(off) == ({"random streams"} if is_faulty(DRAW) else EXACT)
-        assert (CAUGHT[DRAW].guard in "".join(loop.warnings(off))) == is_faulty(DRAW)
+        CAUGHT[DRAW].check(loop.warnings(off))
 
     @ANOTHER_RUN
     def test_a_seeded_dataset_is_augmented_as_in_an_unbroken_run(self, loop, is_faulty):

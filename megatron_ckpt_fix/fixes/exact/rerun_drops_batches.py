@@ -1,17 +1,7 @@
-from ...engine.fix import After, Edit, Fix, Place
+from ...engine.fix import After, Before, Edit, Fix, Place
 from ._rerun import at_a_resume
 
-
-def _training(module: str, code: str) -> Edit:
-    return Edit.of(
-        After(
-            Place(module, "train"),
-            anchor="rerun_state_machine = get_rerun_state_machine()",
-            code=code,
-            uses=("exact.rerun_batches.give_back_batches",),
-        )
-    )
-
+_USES = ("exact.rerun_batches.give_back_batches",)
 
 FIX = Fix(
     name="rerun-drops-batches",
@@ -27,16 +17,26 @@ FIX = Fix(
             "keep_batches(get_rerun_state_machine(), state_dict)",
             "exact.rerun_batches.keep_batches",
         ),
-        _training(
-            "megatron.training.training",
-            """
-                if getattr(args, "dataloader_save", None):
-                    give_back_batches(rerun_state_machine, train_data_iterator, "save_state")
-            """,
+        Edit.of(
+            Before(
+                Place("megatron.training.training", "pretrain"),  # Frameworks replace `train`.
+                anchor="iteration, num_floating_point_operations_so_far = ...",
+                code="""
+                    if getattr(args, "dataloader_save", None):
+                        give_back_batches(
+                            get_rerun_state_machine(), train_data_iterator, "save_state"
+                        )
+                """,
+                uses=_USES,
+            )
         ),
-        _training(
-            "megatron.bridge.training.train",
-            'give_back_batches(rerun_state_machine, train_data_iterator, "restore_state")',
+        Edit.of(
+            After(
+                Place("megatron.bridge.training.train", "train"),
+                anchor="rerun_state_machine = get_rerun_state_machine()",
+                code='give_back_batches(rerun_state_machine, train_data_iterator, "restore_state")',
+                uses=_USES,
+            )
         ),
     ),
 )
