@@ -18,6 +18,7 @@ from tools import releases
 
 _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_in_what_we_saved"
 _PYTEST_ON_TWO_CORES = "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--no-loadscope-reorder"
+_FOR_TESTS = "pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", "."
 _WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
 # Ray is a large install, and the sample would select no test of the other file.
 _NOT_IN_SAMPLE = "test_ray.py", "test_local_checkpoints.py"
@@ -39,7 +40,7 @@ def matrix(session: nox.Session) -> None:
     chosen = [r for r in session.posargs or releases.PYTHON if releases.PYTHON[r] == session.python]
     if not chosen:
         session.skip("no release was chosen for this Python")
-    session.install(*releases.SHARED, "pytest", "pytest-xdist", "hypothesis", "--editable", ".")
+    session.install(*releases.SHARED, *_FOR_TESTS)
     python = str(Path(session.bin, "python"))
     for release in chosen:
         session.log(f"megatron-core {release}")
@@ -111,7 +112,7 @@ def frameworks(session: nox.Session) -> None:
 def old_torch(session: nox.Session) -> None:
     """`make old-torch`: tests/pytorch without Megatron, on a torch with the stale state dict."""
     session.conda_install(releases.OLD_TORCH, "numpy", channel="conda-forge")
-    session.install("pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", ".")
+    session.install(*_FOR_TESTS)
     session.run("pytest", "-q", "-n2", *(session.posargs or ["tests/pytorch"]))
 
 
