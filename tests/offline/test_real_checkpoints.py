@@ -72,7 +72,7 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release, is_sample):
         offloaded = "native-offload", "offload", "offload-half-tp2", "offload-zero"
         expected |= {name: ["optimizer-classes"] for name in offloaded}
     if at_least(release, "0.14.0"):
-        expected["late-experts-undistributed"] = ["stages-differ"]
+        expected["frozen-first-stage-undistributed"] = ["stages-differ"]
     else:
         expected |= {name: ["stages-differ"] for name in ("late-experts", "native-late-experts")}
     found = {
