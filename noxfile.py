@@ -22,6 +22,20 @@ _FOR_TESTS = "pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", 
 _WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
 # Ray is a large install, and the sample would select no test of the other file.
 _NOT_IN_SAMPLE = "test_ray.py", "test_local_checkpoints.py"
+# For CI's time. `make test` runs these on one release, and the matrix on all.
+_NOT_ON_NEWEST = (
+    "tests/fixes/exact/test_common_state.py",
+    "tests/fixes/exact/test_training_state.py",
+    "tests/fixes/exact/test_transfer.py::test_another_layout",
+    "tests/fixes/storage/test_async_snapshot.py",
+    "tests/fixes/storage/test_faults.py",
+    "tests/fixes/storage/test_own_staging.py",
+    "tests/fixes/storage/test_pickles.py",
+    "tests/fixes/storage/test_save_side_effects.py",
+    "tests/fixes/test_leaking_forks.py",
+    "tests/patching/test_patched_tree.py::test_live_and_patched_functions",
+    "tests/patching/test_patched_tree.py::test_reverse_restores_this_release",
+)
 _CONDA_FORGE = ["--channel", "conda-forge"]
 
 nox.options.default_venv_backend = "venv"
@@ -51,7 +65,8 @@ def matrix(session: nox.Session) -> None:
 def newest(session: nox.Session) -> None:
     """`make newest`: CI's sample of the matrix and of the loops."""
     for release, python, _ in _environments(session, [releases.NEWEST]):
-        command = *_PYTEST_ON_TWO_CORES, "--sample", "-m", "release"
+        left_out = (f"--deselect={tests}" for tests in _NOT_ON_NEWEST)
+        command = *_PYTEST_ON_TWO_CORES, "--sample", "-m", "release", *left_out
         session.run(python, *command, env=_for_tests(python, release))
     _run_loops(session, [releases.WITH_MOST_LOOP_FAULTS], "--sample")
 

@@ -35,6 +35,7 @@ def test_a_patched_tree_and_the_import_share_their_helpers(order, megatron_root,
 
 
 @pytest.mark.network
+@pytest.mark.full("it installs and imports another release")
 def test_an_older_release_is_told_once_and_left_alone():
     root = unpack(sys.executable, f"megatron-core=={TOO_OLD}")
     found = probe("bystander.py", "too_old", path=[root])

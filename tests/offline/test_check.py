@@ -202,6 +202,7 @@ def test_settings_under_which_masters_need_not_round(tmp_path, setting):
 
 @settings(max_examples=15)
 @given(sizes=st.lists(st.integers(1, 300), min_size=1, max_size=6), ranks=st.integers(1, 4))
+@pytest.mark.full("it runs `check` many times")
 def test_garbage_in_the_padding_is_no_finding_and_a_nan_beside_it_is(
     tmp_path_factory, sizes, ranks
 ):

@@ -94,6 +94,7 @@ def test_the_first_difference_and_its_cause(fault, order, traces):
     assert (found["status"], found["equal"]) == (1, False)
 
 
+@pytest.mark.full("it needs jobs of its own")
 def test_two_optimizers_make_one_step_and_a_skipped_update_counts(tmp_path):
     done = command("run", "--trace", "trace", "--", sys.executable, "-c", SCALED, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
