@@ -40,7 +40,7 @@ def test_the_replaced_function_is_reported_and_the_rest_of_its_fix_stays(skyrl):
     assert [fix for fix, state in resumed.status.items() if state == "shadowed"] == [REPLACED]
     (warning,) = resumed.warnings
     assert f"MEGATRON_CKPT_FIX_DISABLE={REPLACED}" in warning and warning.endswith("[fixes]")
-    assert "KeyError" in skyrl.resume(straight, disable=REPLACED).error
+    assert "lacks 'master_param'" in skyrl.resume(straight, disable=REPLACED).error
 
 
 def test_what_the_replaced_function_loses_is_named(skyrl):
