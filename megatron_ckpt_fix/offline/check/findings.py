@@ -64,8 +64,8 @@ _CAUSES_AND_REMEDIES = {
         "avoid that, give the loaded optimizer the number of updates that were made.",
     ),
     "stages-differ": (
-        "Only some pipeline stages have experts, and the common state describes rank 0's optimizer "
-        "alone. Stock Megatron cannot load it on the layout that saved it.",
+        "Only some pipeline stages have experts or are trained, and the common state describes "
+        "rank 0's optimizer alone. Stock Megatron cannot load it on the layout that saved it.",
         "Import megatron_ckpt_fix in the job. No copy would suit every stage of a job without it.",
     ),
     "steps-disagree": (
