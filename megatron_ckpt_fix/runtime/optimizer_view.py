@@ -156,3 +156,11 @@ def buffers_moved_by_passes(models: list[torch.nn.Module]) -> dict[str, torch.Te
                 if name in names:
                     found[f"{index}.{path}.{name}"] = buffer
     return found
+
+
+def delays_fp8_scaling(models: list[torch.nn.Module]) -> bool:
+    """Then the passes also change the scales, which are in no buffer."""
+    return any(
+        getattr(config, "fp8", None) and getattr(config, "fp8_recipe", "delayed") == "delayed"
+        for config in (getattr(model, "config", None) for model in models)
+    )

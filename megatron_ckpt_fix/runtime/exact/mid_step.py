@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from .. import kinds, log
 from ..collectives import all_reduce_flags
-from ..optimizer_view import buffers_moved_by_passes
+from ..optimizer_view import buffers_moved_by_passes, delays_fp8_scaling
 
 _KEY = "ckpt_fix_moved"
 _IN_A_STEP = ("WILL_RERUN_FROM_CHECKPOINT", "RERUNNING_IN_PLACE")
@@ -46,7 +46,7 @@ def rewind_for_save(
     moved = _on_any_rank(
         streams=any(isinstance(each, torch.Generator) for each in streams) and _draws(models),
         buffers=bool(buffers) and not machine.ckpt_fix_rewound,
-        scales=_delays_scaling(models),
+        scales=delays_fp8_scaling(models),
         loader=not rerun_state and hasattr(getattr(batches, "iterable", None), "save_state"),
     )
     if rerun_state:
@@ -65,7 +65,7 @@ def warn_of_mid_step(state: dict[str, Any], models: Any) -> None:
         moved = _on_any_rank(
             streams=_draws(models),
             buffers=bool(buffers_moved_by_passes(models)),
-            scales=_delays_scaling(models),
+            scales=delays_fp8_scaling(models),
         )
     if moved:
         accept = "accept this one with MEGATRON_CKPT_FIX_DISABLE=rerun-save-has-moved-on"
@@ -89,15 +89,5 @@ def _draws(models: Any) -> bool:
     if any(isinstance(m, torch.nn.Dropout) and m.p for model in models for m in model.modules()):
         return True
     options = "attention_dropout", "hidden_dropout", "moe_router_force_load_balancing"
-    return any(getattr(config, name, None) for config in _configs(models) for name in options)
-
-
-def _delays_scaling(models: Any) -> bool:
-    return any(
-        getattr(config, "fp8", None) and getattr(config, "fp8_recipe", "delayed") == "delayed"
-        for config in _configs(models)
-    )
-
-
-def _configs(models: Any) -> list[Any]:
-    return [getattr(model, "config", None) for model in models]
+    configs = (getattr(model, "config", None) for model in models)
+    return any(getattr(config, name, None) for config in configs for name in options)

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from .. import components
-from ..optimizer_view import buffers_moved_by_passes
+from ..optimizer_view import buffers_moved_by_passes, delays_fp8_scaling
 from .snapshot import Snapshot
 
 _REWOUND = ("WILL_RERUN_FROM_CHECKPOINT", "RERUNNING_IN_PLACE")  # The states in which it saves.
@@ -31,6 +31,5 @@ def note_mid_step(snapshot: Snapshot, models: list[torch.nn.Module]) -> None:
     if not getattr(machine, "ckpt_fix_rewound", False):
         for name in buffers_moved_by_passes(models):
             snapshot.add_flaw(_FLAW.format(components.BUFFERS), name)
-    for config in (getattr(model, "config", None) for model in models):
-        if getattr(config, "fp8", None) and getattr(config, "fp8_recipe", "delayed") == "delayed":
-            snapshot.add_flaw(_FLAW.format("the scales of FP8"), "_extra_state")
+    if delays_fp8_scaling(models):
+        snapshot.add_flaw(_FLAW.format("the scales of FP8"), "_extra_state")
