@@ -79,6 +79,7 @@ def _wanted() -> set[str]:
     settings.report_file()
     settings.allowed()
     settings.missing_allowed()
+    settings.recovers()
     return {fix.name for fix in FIXES} - settings.disabled(NAMES_BY_TIER)
 
 

@@ -24,7 +24,7 @@ _OF_TOKENIZER = re.compile(
     r"|(video_)?preprocessor_config|processor_config).*\.(json|txt|model|jinja)"
 )
 _OURS = {
-    *(paths.CONFIG, paths.INDEX, paths.COMMON, paths.SIDECAR, paths.GUARD),
+    *(paths.CONFIG, paths.INDEX, paths.COMMON, *paths.SIDECARS),
     *(
         pytorch_format.WEIGHTS,
         pytorch_format.SCHEDULER,

@@ -1,5 +1,6 @@
 """The errors that the checkpoint fixes raise. Each can also be of the type that stock raises."""
 
+import errno
 import functools
 import reprlib
 import sys
@@ -37,6 +38,16 @@ class CheckpointFixError(_Base):
 
 class Damaged(CheckpointFixError):
     """A file of a checkpoint is missing, or is not what was saved."""
+
+
+class PerhapsNewer(Damaged):
+    """A file that is either damaged, or from a newer release."""
+
+
+def is_proven_damage(error: BaseException) -> bool:
+    """Not so if the file may well be whole, as after a read error."""
+    is_read_error = getattr(error, "errno", None) not in (None, errno.ENOENT, errno.EISDIR)
+    return isinstance(error, Damaged) and not (is_read_error or isinstance(error, PerhapsNewer))
 
 
 def typed_like(error: CheckpointFixError, *models: object) -> CheckpointFixError:

@@ -15,7 +15,15 @@ COMMON_KEY = "common_state/shard_0_1"  # Where later releases keep what common.p
 MANIFEST = "integrity.json"
 SIDECAR = "ckpt_fix.json"
 GUARD = "ckpt_guard.json"
+ANCESTRY = "ckpt_ancestry.json"
+SIDECARS = (SIDECAR, GUARD, ANCESTRY)
+TRAIN_STATE = "train_state.pt"
+RUN_CONFIG = "run_config.yaml"
+# In a run's folder:
 TRACKER = "latest_checkpointed_iteration.txt"
+LATEST_TRAIN_STATE = f"latest_{TRAIN_STATE}"
+HEAD = "ckpt_head.json"
+NON_PERSISTENT = "non_persistent"
 SHARD = re.compile(r"__(\d+)_\d+\.distcp$")  # The number is the writing rank's.
 TEMPORARY = ".ckpt-fix."
 STAGING = f"{TEMPORARY}staging-"

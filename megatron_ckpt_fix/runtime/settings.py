@@ -13,6 +13,7 @@ ALLOW = "MEGATRON_CKPT_FIX_ALLOW"
 ALLOW_MISSING = "MEGATRON_CKPT_FIX_ALLOW_MISSING"
 TRACE = "MEGATRON_CKPT_FIX_TRACE"
 REPORT = "MEGATRON_CKPT_FIX_REPORT"
+RECOVER = "MEGATRON_CKPT_FIX_RECOVER"
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -33,6 +34,13 @@ def strict_kinds() -> set[str]:
     except CheckpointFixError as error:
         raise CheckpointFixError(f"{error} To turn it on or off, use 1 or 0.") from None
     return chosen | (set(kinds.ALL) - {kinds.UNVERIFIED} if set(names) & set(_ON) else set())
+
+
+def recovers() -> bool:
+    value = os.environ.get(RECOVER, "").strip()
+    if value and value.lower() not in _ON + _OFF:
+        raise CheckpointFixError(f"{RECOVER}={value!r} is neither on nor off: use 1 or 0")
+    return value.lower() in _ON
 
 
 def report_file() -> str | None:

@@ -11,11 +11,11 @@ from ...runtime.errors import CheckpointFixError, Damaged
 from ...runtime.paths import (
     COMMON,
     CONFIG,
-    GUARD,
     INDEX,
     MANIFEST,
     SHARD,
     SIDECAR,
+    SIDECARS,
     TEMPORARY,
     is_plain_name,
 )
@@ -70,7 +70,7 @@ def leftovers(checkpoint: Checkpoint) -> list[str]:
 def companions(checkpoint: Checkpoint) -> dict[str, Path]:
     """The files that the framework or the user has put beside the checkpoint's own."""
     top, found = checkpoint.folder, {}
-    own = {CONFIG, GUARD, INDEX, MANIFEST, SIDECAR, *leftovers(checkpoint)}
+    own = {CONFIG, INDEX, MANIFEST, *SIDECARS, *leftovers(checkpoint)}
     own.update(item.file for item in checkpoint.items)
     for name in sorted(set(os.listdir(top)) - own):
         for path in (top / name).rglob("*") if (top / name).is_dir() else [top / name]:

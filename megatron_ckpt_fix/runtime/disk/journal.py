@@ -16,10 +16,9 @@ from ..log import log_warning
 from ..paths import (
     COMMON,
     CONFIG,
-    GUARD,
     MANIFEST,
     SHARD,
-    SIDECAR,
+    SIDECARS,
     STAGING,
     AnyPath,
     is_local,
@@ -111,7 +110,7 @@ def _move(folder: Path, journal: Journal) -> None:
             with contextlib.suppress(FileNotFoundError):  # It has been moved already.
                 os.replace(staging / name, folder / name)
     for name in set(os.listdir(folder)) - set(journal.files):
-        if name in (GUARD, SIDECAR):  # They would contradict the new files.
+        if name in SIDECARS:  # They would contradict the new files.
             (folder / name).unlink(missing_ok=True)
         elif name in (COMMON, MANIFEST) or SHARD.match(name):
             remove_outdated(folder / name)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import Damaged, require_version
+from ..errors import Damaged, PerhapsNewer, require_version
 from ..paths import CONFIG, INDEX, SIDECAR
 from .durable import replacing
 from .pytorch_format import WEIGHTS, safetensors_header
@@ -27,7 +27,7 @@ class Sidecar:
         path = folder / SIDECAR
         try:
             found = json.loads(path.read_bytes())
-            require_version(found["version"], _VERSION, path, Damaged)
+            require_version(found["version"], _VERSION, path, PerhapsNewer)
             self.files: dict[str, Entry] = found["files"]
             if found["crc32"] != _checksum(self.files):
                 raise ValueError("it fails its CRC-32")

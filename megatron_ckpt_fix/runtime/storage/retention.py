@@ -11,9 +11,8 @@ import torch
 
 from .. import kinds, log
 from ..disk.tracker import parse_tracker
-from ..paths import TRACKER, is_local, storage_client
+from ..paths import LATEST_TRAIN_STATE, TRACKER, is_local, storage_client
 
-_TRAIN_STATE = "latest_train_state.pt"
 _Folder = Any  # A `Path`, or multi-storage-client's.
 
 _begun: list[int] = []  # The iteration of each save of this process, in order.
@@ -58,7 +57,7 @@ def _tracked(folder: _Folder) -> set[int]:
     if (text := folder / TRACKER).exists():
         content = parse_tracker(Path(str(text))) if is_local(text) else _read(text).decode().strip()
         steps |= set() if content == "release" else {int(content)}
-    if (state := folder / _TRAIN_STATE).exists():
+    if (state := folder / LATEST_TRAIN_STATE).exists():
         steps.add(int(torch.load(io.BytesIO(_read(state)), "cpu", weights_only=True)["step"]))
     return steps
 
@@ -85,7 +84,9 @@ def _newest(found: list[_Folder], root: _Folder, tracked: set[int], k: int) -> s
 def _is_of_others(folder: _Folder, root: _Folder) -> bool:
     """A nested folder with a tracker has its own retention, as `non_persistent` does."""
     parent = folder.parent
-    return parent != root and any((parent / name).exists() for name in (TRACKER, _TRAIN_STATE))
+    return parent != root and any(
+        (parent / name).exists() for name in (TRACKER, LATEST_TRAIN_STATE)
+    )
 
 
 def _number(folder: _Folder) -> int:

@@ -20,11 +20,10 @@ from ..log import warn
 from ..paths import (
     COMMON,
     CONFIG,
-    GUARD,
     INDEX,
     MANIFEST,
     SHARD,
-    SIDECAR,
+    SIDECARS,
     STAGING,
     is_local,
     storage_client,
@@ -138,10 +137,10 @@ class StagedSave:
 
     def _pass_on_permissions(self, staging: Path) -> None:
         folder, names = staging.parent, self._kept(os.listdir(staging))
-        _require_writable(folder, set(names) - {GUARD, SIDECAR})
+        _require_writable(folder, set(names) - set(SIDECARS))
         for name in names:
             # Stock has no sidecars, so nobody will have thought of theirs.
-            like = CONFIG if name in (GUARD, SIDECAR) else name
+            like = CONFIG if name in SIDECARS else name
             permissions.pass_on(folder / like, staging / name)
 
     def _require_complete(self, staging: Path) -> None:
