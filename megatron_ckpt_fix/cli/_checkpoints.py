@@ -25,6 +25,11 @@ def add_checkpoint(
     parser.add_argument(name, metavar=shown, help=text)
 
 
+def add_non_persistent(parser: argparse.ArgumentParser) -> None:
+    text = "the folder of the run's non-persistent checkpoints (default: RUN/non_persistent)"
+    parser.add_argument("--non-persistent", metavar="DIR", help=text)
+
+
 def with_team(work: Callable[[Team], _Report], over_ranks: bool = False) -> _Report | None:
     """None on every rank but the first, which alone reports."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Starting them slows numpy's import, for nothing.

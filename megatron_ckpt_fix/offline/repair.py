@@ -13,7 +13,7 @@ from ..runtime.disk import pytorch_format, sidecar
 from ..runtime.disk.durable import sync
 from ..runtime.disk.journal import finish_interrupted_save
 from ..runtime.errors import CheckpointFixError, Damaged
-from ..runtime.paths import GUARD, MANIFEST, TEMPORARY, TRACKER, is_local
+from ..runtime.paths import GUARD, LATEST_TRAIN_STATE, MANIFEST, TEMPORARY, TRACKER, is_local
 from ..runtime.wording import some_of
 from .check.findings import Finding, Report
 from .check.run import check_location
@@ -21,7 +21,7 @@ from .masters.links import Link
 from .reader.checkpoint import Checkpoint
 from .reader.facts import read_facts
 from .reader.files import leftovers, read_manifest, sha256_of
-from .reader.locate import LATEST_TRAIN_STATE, Location, iteration_in, require_torch_dist
+from .reader.locate import Location, iteration_in, require_torch_dist
 from .reader.rank_zero import RankZero
 from .reader.step_folders import locate_one
 from .rewriting import rebuild_weight, replace_optimizer_classes, set_in_common_state

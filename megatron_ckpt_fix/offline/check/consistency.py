@@ -5,10 +5,10 @@ import dataclasses
 from ...runtime.paths import COMMON, SIDECAR
 from ...runtime.wording import some_of
 from ..reader import keys, verl
-from ..reader.checkpoint import TRAIN_STATE, Checkpoint
-from ..reader.facts import RUN_CONFIG, Facts, is_number
-from ..reader.files import leftovers
-from ..reader.locate import LATEST_TRAIN_STATE, Location, iteration_in
+from ..reader.checkpoint import Checkpoint
+from ..reader.facts import Facts, is_number
+from ..reader.files import absent_loop_files, leftovers
+from ..reader.locate import Location, iteration_in
 from ..reader.rank_zero import RankZero
 from .findings import Report
 
@@ -36,7 +36,8 @@ def check_facts(checkpoint: Checkpoint, location: Location, facts: Facts, report
         report.notes.append(
             f"The folder's name says {named}, but it holds iteration {facts.iteration}."
         )
-    _check_files_of_the_loop(location, facts, report)
+    for path in absent_loop_files(location) if facts.is_from_bridge else ():
+        report.add("damaged", f"{path} is missing")
     _check_optimizer_is_whole(checkpoint, facts, report)
     if checkpoint.format == "torch_dist":  # In torch, a parameter without a gradient falls behind.
         rank_zero = RankZero(checkpoint, facts)
@@ -52,16 +53,6 @@ def _report_flaws(rank_zero: RankZero, has_fixes: bool, report: Report) -> None:
             report.add(flaw.kind, flaw.problem)
     if note := rank_zero.note_on_experts:
         report.notes.append(note)
-
-
-def _check_files_of_the_loop(location: Location, facts: Facts, report: Report) -> None:
-    """Megatron-Bridge needs both. Megatron-LM has its arguments in the common state instead."""
-    paths = [location.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
-    signs = *paths, (location.parent or location.folder.parent) / LATEST_TRAIN_STATE
-    if facts.is_from_bridge and any(path.exists() for path in signs):
-        for path in paths:
-            if not path.exists():
-                report.add("damaged", f"{path} is missing")
 
 
 def _check_optimizer_is_whole(checkpoint: Checkpoint, facts: Facts, report: Report) -> None:

@@ -9,13 +9,13 @@ from ...runtime import settings
 from ...runtime.disk.allowlist import GETATTR, KNOWN, NESTING, RESOLVE
 from ...runtime.errors import Damaged
 from ...runtime.optimizer_names import OPTIMIZERS
-from ...runtime.paths import COMMON, MANIFEST
+from ...runtime.paths import COMMON, MANIFEST, RUN_CONFIG
 from ..masters.buckets import buckets_of
 from ..masters.links import Link, Links, find_links
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 from ..reader.dtypes import BY_STORAGE, DTYPES
-from ..reader.facts import RUN_CONFIG, Facts, read_facts
+from ..reader.facts import Facts, read_facts
 from ..reader.files import damaged_files, open_checkpoint, read_manifest, sha256_of
 from ..reader.locate import Interrupted, Location, locate
 from ..reader.step_folders import Found

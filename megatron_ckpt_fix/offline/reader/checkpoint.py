@@ -13,14 +13,13 @@ from ...runtime.disk.checked_files import CheckedFile, CheckedFolder, check_conf
 from ...runtime.disk.index import check_chunks, sizes_within
 from ...runtime.disk.pickle_scan import names_in
 from ...runtime.disk.torch_zip import Archive
-from ...runtime.paths import COMMON, COMMON_KEY, INDEX
+from ...runtime.paths import COMMON, COMMON_KEY, INDEX, TRAIN_STATE
 from .. import limits
 from .catalogue import Catalogue, Item, Tensor, read_catalogue
 from .dtypes import DTYPES
 from .leaves import Kind, Leaves, View, flatten
 from .pickles import unpickled
 
-TRAIN_STATE = "train_state.pt"  # The loops write it beside the checkpoint's own files.
 _MOST_OPEN_FILES = 64
 
 

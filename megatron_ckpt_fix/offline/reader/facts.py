@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from ...runtime.errors import CheckpointFixError, Damaged
+from ...runtime.paths import RUN_CONFIG
 from ..workers import Team, isolated
 from . import keys
 from .catalogue import Item
@@ -14,7 +15,6 @@ from .checkpoint import Checkpoint, with_numbers
 from .leaves import Leaves, Symbol, View
 from .locate import iteration_in
 
-RUN_CONFIG = "run_config.yaml"
 _OPTIMIZER_PARTS = re.compile(r"\.(optimizer|grad_scaler)/|^optimizer\.settings$")
 
 
@@ -63,7 +63,7 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         steps += [v for leaves in others for p, v in leaves.items() if p[2:] == ("step",)]
     iterations = common.get(("iteration",)), train_state.get(("step",)), iteration_in(name)
     formats = (v for p, v in optimizer[0].items() if p[-1] == "param_state_sharding_type")
-    configured, damage = team.on_every_rank(lambda: _run_config(checkpoint.folder / RUN_CONFIG))
+    configured, damage = team.on_every_rank(lambda: read_run_config(checkpoint.folder))
     return Facts(
         iteration=next((n for n in iterations if is_number(n) and isinstance(n, int)), None),
         settings=configured | _arguments(common),
@@ -78,9 +78,13 @@ def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
         format=next((each for each in formats if isinstance(each, str)), None),
         scales_loss=any("grad_scaler" in path for path in optimizer[0])
         or any("grad_scaler" in item.key for item in parts),
-        is_from_bridge=("checkpoint_version",) in common and ("args",) not in common,
+        is_from_bridge=is_from_bridge(common),
         run_config_damage=damage,
     )
+
+
+def is_from_bridge(common: Leaves) -> bool:
+    return ("checkpoint_version",) in common and ("args",) not in common
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -110,8 +114,9 @@ def _arguments(common: Leaves) -> dict[str, Any]:
     return {name: v.text if isinstance(v, Symbol) else v for name, v in found.items()}
 
 
-def _run_config(path: Path) -> tuple[dict[str, Any], str]:
+def read_run_config(folder: Path) -> tuple[dict[str, Any], str]:
     """Its settings, or its damage. The rest of the checkpoint can be read either way."""
+    path = folder / RUN_CONFIG
     if not os.path.lexists(path):
         return {}, ""
     from .run_config import read_settings  # Here, since PyYAML is slow to import.

@@ -12,16 +12,19 @@ from ...runtime.paths import (
     COMMON,
     CONFIG,
     INDEX,
+    LATEST_TRAIN_STATE,
     MANIFEST,
+    RUN_CONFIG,
     SHARD,
     SIDECAR,
     SIDECARS,
     TEMPORARY,
+    TRAIN_STATE,
     is_plain_name,
 )
 from ..workers import Team
 from .checkpoint import Checkpoint
-from .locate import require_torch_dist
+from .locate import Location, require_torch_dist
 from .pytorch_checkpoint import open_plain
 
 
@@ -50,6 +53,13 @@ def damaged_files(checkpoint: Checkpoint, team: Team) -> dict[str, str]:
 
     flaws = team.map("Finding the files", flaw, list(ends))
     return {name: found for name, found in zip(ends, flaws, strict=True) if found}
+
+
+def absent_loop_files(location: Location) -> list[Path]:
+    """Megatron-Bridge needs both. Megatron-LM has its arguments in the common state instead."""
+    paths = [location.folder / name for name in (RUN_CONFIG, TRAIN_STATE)]
+    signs = *paths, (location.parent or location.folder.parent) / LATEST_TRAIN_STATE
+    return [path for path in paths if not path.exists()] if any(map(Path.exists, signs)) else []
 
 
 def leftovers(checkpoint: Checkpoint) -> list[str]:

@@ -12,12 +12,20 @@ from ...runtime.disk.pytorch_format import read_manifest
 from ...runtime.disk.tracker import parse_tracker
 from ...runtime.disk.unfinished import was_begun
 from ...runtime.errors import CheckpointFixError, Damaged
-from ...runtime.paths import COMMON, CONFIG, INDEX, MANIFEST, SIDECAR, TRACKER, is_local
+from ...runtime.paths import (
+    COMMON,
+    CONFIG,
+    INDEX,
+    LATEST_TRAIN_STATE,
+    MANIFEST,
+    SIDECAR,
+    TRACKER,
+    is_local,
+)
 from .. import limits
 from ..workers import isolated
-from .checkpoint import TRAIN_STATE, read_small_file
+from .checkpoint import read_small_file
 
-LATEST_TRAIN_STATE = f"latest_{TRAIN_STATE}"
 _ITERATION = re.compile(r"iter_([0-9]+)")
 _WHAT_IS_READ = (
     ". Only Megatron's `torch_dist` format is read, and what `megatron_ckpt_fix.pytorch` saves"
@@ -105,15 +113,24 @@ def tracked_names(parent: Path) -> dict[str, str]:
     """The folder that each tracker names. The first is the one that the loops prefer."""
     found = {}
     if (parent / LATEST_TRAIN_STATE).exists():
-        step = isolated(read_small_file, parent / LATEST_TRAIN_STATE).get(("step",))
-        if not isinstance(step, int) or not 0 <= step < 2**63:
-            raise Damaged(f"{parent / LATEST_TRAIN_STATE} is damaged: it holds no step")
-        found[LATEST_TRAIN_STATE] = f"iter_{step:07}"
+        step = read_step(parent / LATEST_TRAIN_STATE)
+        found[LATEST_TRAIN_STATE] = "release" if step == "release" else f"iter_{step:07}"
     if (parent / TRACKER).is_file():
         limits.check_file_size(parent / TRACKER, limits.TEXT_BYTES)
         text = parse_tracker(parent / TRACKER)
         found[TRACKER] = text if text == "release" else f"iter_{int(text):07}"
     return found
+
+
+def read_step(path: Path) -> int | str:
+    """The iteration in a train state's file, or "release"."""
+    state = isolated(read_small_file, path)
+    if state.get(("release",)) is True:
+        return "release"
+    step = state.get(("step",))
+    if not isinstance(step, int) or not 0 <= step < 2**63:
+        raise Damaged(f"{path} is damaged: it holds no step")
+    return step
 
 
 def _without_config(folder: Path) -> CheckpointFixError:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from ...runtime.disk.unfinished import names_in_folder, was_begun
 from ...runtime.errors import CheckpointFixError, Damaged
-from ...runtime.paths import CONFIG, INDEX, TRACKER, is_local
+from ...runtime.paths import CONFIG, INDEX, LATEST_TRAIN_STATE, TRACKER, is_local
 from ...runtime.wording import some_of
 from .. import limits
 from . import verl
 from .locate import (
-    LATEST_TRAIN_STATE,
     Location,
     OtherFormat,
     is_iteration,
