@@ -10,6 +10,7 @@ from ..runtime import collectives, kinds, log, report
 from ..runtime.disk import pytorch_format
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import AnyPath
+from ..runtime.storage.provenance import note_origin
 from ..runtime.wording import some_of
 from . import _optimizers, _position, _rank_state
 from ._guarding import verify
@@ -95,6 +96,7 @@ def load(
         job.commit(pairing.objects)
         plan.restore_the_rest(has_optimizers=not owned)
     timer.finish(checkpoint.path)
+    note_origin(checkpoint.path, is_resume=bool(job.optimizers))
     if checkpoint.ranks:
         verify(
             job,

@@ -21,6 +21,7 @@ from ..runtime.disk.pytorch_format import FULL, SHARDED, Manifest, read_manifest
 from ..runtime.errors import CheckpointFixError
 from ..runtime.paths import COMMON, CONFIG, INDEX, AnyPath, is_local
 from ..runtime.storage.leftovers import discarding_on_error
+from ..runtime.storage.provenance import record_in
 from ..runtime.storage.save import StagedSave
 from ..runtime.storage.sealing import seal_files
 from ..runtime.storage.unknown_names import warn_of_untrusted_state
@@ -88,6 +89,7 @@ def save(
             torch.save(own, target / pytorch_format.rank_file(collectives.rank()))
             sync(target / pytorch_format.rank_file(collectives.rank()))
             if collectives.rank() == 0:
+                record_in(target, has_optimizer=state is not None)
                 shared |= {} if state is None else {pytorch_format.OPTIMIZER[layout]: state}
                 _write_shared(target, layout, weights, shared, along)
         with explained(doing):

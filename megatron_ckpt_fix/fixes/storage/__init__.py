@@ -1,6 +1,7 @@
 """The fixes to how a checkpoint's files are written, read and chosen."""
 
 from . import (
+    ancestry_unrecorded,
     async_save_shares_host_tensors,
     checkpoint_read_unchecked,
     ckpt_step_overruled,
@@ -13,6 +14,7 @@ from . import (
     missing_key_unexplained,
     new_keys_fail_load,
     plan_cache_read_unchecked,
+    requeue_fails_again,
     resiliency_worker_hangs,
     retention_removes_tracked,
     save_overwrites_in_place,
@@ -47,4 +49,6 @@ FIXES = (
     ckpt_step_overruled.FIX,
     untracked_resume_starts_over.FIX,
     retention_removes_tracked.FIX,
+    ancestry_unrecorded.FIX,
+    requeue_fails_again.FIX,
 )

@@ -60,7 +60,7 @@ def _point(home: Path, save: Save | None) -> None:
     text, state = home / TRACKER, home / LATEST_TRAIN_STATE
     if save:
         with replacing(text) as temporary:
-            Path(temporary).write_text(str(save.iteration))
+            Path(temporary).write_text("release" if save.iteration is None else str(save.iteration))
     elif os.path.lexists(text):
         _set_aside(text)
     if save and (save.folder / TRAIN_STATE).exists():

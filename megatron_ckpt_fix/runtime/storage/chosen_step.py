@@ -10,6 +10,7 @@ from typing import Any
 from .. import kinds, log
 from ..errors import CheckpointFixError, typed_like
 from ..paths import TRACKER, AnyPath, storage_client
+from .open_run import non_persistent_folders
 
 _Context = dict[str, Any] | None  # The loops' `checkpointing_context`.
 
@@ -91,10 +92,7 @@ def resumes_locally(load: AnyPath | None, options: Any, context: _Context) -> bo
 
 
 def _global_folder(load: AnyPath | None, options: Any) -> str | None:
-    if getattr(options, "non_persistent_ckpt_type", None) != "global":
-        return None
-    default = os.path.join(load, "non_persistent") if load else None
-    return getattr(options, "non_persistent_global_ckpt_dir", None) or default
+    return next(iter(non_persistent_folders(load, options)), None)
 
 
 def _holds(folder: AnyPath | None, step: int) -> bool:

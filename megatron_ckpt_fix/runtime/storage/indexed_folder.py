@@ -11,7 +11,7 @@ from typing import Any
 from ..disk.checked_files import CheckedFolder, check_config
 from ..disk.index import check_chunks, check_files, check_index, file_sizes
 from ..disk.torch_zip import Archive
-from ..errors import CheckpointFixError, Damaged, typed_like
+from ..errors import CheckpointFixError, Damaged, PerhapsNewer, typed_like
 from ..paths import COMMON, INDEX
 from .safe_pickle.unpickling import load_pickle
 
@@ -74,7 +74,8 @@ def _parse_index(content: bytes, path: Path, is_verified: bool) -> Any:
     except CheckpointFixError:
         raise
     except Exception as error:  # A garbled pickle can raise anything.
-        damage = Damaged(f"{path} is damaged, or from a newer release ({error!r})")
+        kind = PerhapsNewer if is_verified else Damaged
+        damage = kind(f"{path} is damaged, or from a newer release ({error!r})")
         raise typed_like(damage, error) from error
     if not is_verified:
         check_index(index, path)

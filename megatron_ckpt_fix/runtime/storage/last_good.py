@@ -1,17 +1,24 @@
-"""When a checkpoint is refused, names the last good one beside it."""
+"""When a checkpoint is refused, names the newest whole one that it descends from."""
 
 import contextlib
 import os
-import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..disk.family import Family
+from ..disk.presence import require_present
+from ..disk.saves import Save, is_trackable, save_at, saves_beside
 from ..disk.unfinished import was_begun
 from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
 from ..paths import CONFIG, AnyPath, is_local
+from ..settings import RECOVER
+from . import attempt
 from .indexed_folder import IndexedFolder
+from .open_run import open_run, real
 
 _BUDGET = 256 << 20  # Every failing rank may read this much before it reports.
+_NONE = "No whole torch_dist checkpoint that it descends from was found: restore it from a backup"
 
 
 @contextlib.contextmanager
@@ -22,33 +29,37 @@ def naming_alternative(
     try:
         yield
     except Damaged as error:
-        text = ". ".join(
-            [str(error), *([way_to_stock(fix)] if fix else ()), _advice(parent, refused)]
-        )
+        # A recovery has its own search, on rank 0.
+        advice = [] if attempt.current() else [way_back(parent, refused)]
+        text = ". ".join([str(error), *([way_to_stock(fix)] if fix else ()), *advice])
         raise typed_like(CheckpointFixError(text), error) from error.__cause__
 
 
-def _advice(parent: Path, refused: Path | None) -> str:
-    for folder in _newest_first(parent):
-        if folder == refused:
-            continue
-        with contextlib.suppress(CheckpointFixError, OSError):  # Then that one is no use either.
-            if IndexedFolder(folder).verify(_BUDGET):
-                return f"The newest whole checkpoint beside it is {folder}"
-            return f"The newest checkpoint beside it whose files have their full size is {folder}"
-    return "No whole torch_dist checkpoint was found beside it: restore it from a backup"
+def way_back(parent: Path, refused: Path | None = None) -> str:
+    """Without `refused`, it is a tracker in `parent` that is of no use."""
+    try:
+        if refused and not is_trackable(refused.name):
+            return _naming(Family(saves_beside(refused)), save_at(refused), refused)
+        run, refused = open_run(real(parent)), refused and real(parent) / refused.name
+        tip = run.tip()
+        start = run.save_at(refused) if refused else tip and tip.save
+        if not start:
+            return _NONE
+        is_tracked = bool(tip and tip.save.folder == start.folder)
+        return _naming(run, start, refused, run.root, is_tracked)
+    except (CheckpointFixError, OSError) as error:
+        return f"No other checkpoint can be named: {error}"
 
 
-def _newest_first(parent: Path) -> list[Path]:
-    """By the number in the name, since a copy gets new times."""
-    found = []
-    with contextlib.suppress(OSError):
-        for folder in parent.iterdir():
-            with contextlib.suppress(OSError):
-                number = re.search(r"\d+$", folder.name)
-                written = (folder / CONFIG).stat().st_mtime
-                found.append((int(number[0]) if number else -1, written, folder))
-    return [folder for *_, folder in sorted(found, reverse=True)]
+def ways_on(home: Path, iteration: int | None = None) -> str:
+    """With an iteration, it was not the tracked checkpoint that was asked for."""
+    run = open_run(home)
+    words = ["megatron-ckpt-fix", "rollback", str(run.root)]
+    words += [] if iteration is None else ["--to", str(iteration)]
+    for other in run.homes[1:2]:
+        words += ["--non-persistent", str(other)] if other.parent != run.root else []
+    other_way = f"launch with {RECOVER}=1" if iteration is None else f"give ckpt_step {iteration}"
+    return f"To go on, run `{shlex.join(words)}`, or in Megatron-LM and Bridge {other_way}"
 
 
 def refuse_unfinished(checkpoint: AnyPath) -> None:
@@ -64,3 +75,36 @@ def refuse_unfinished(checkpoint: AnyPath) -> None:
         with naming_alternative(folder.parent, folder, "save-overwrites-in-place"):
             # The first is what a load raises, and the second what the loops do.
             raise typed_like(error, megatrons_error(), NotImplementedError)
+
+
+def _naming(
+    family: Family,
+    start: Save,
+    refused: Path | None,
+    root: Path | None = None,
+    is_tracked: bool = False,
+) -> str:
+    needs_optimizer = family.record_of(start).has_optimizer
+    for save in family.line_of(start):
+        if save.folder == refused or (needs_optimizer and _lacks_optimizer(save)):
+            continue
+        with contextlib.suppress(CheckpointFixError, OSError):  # Then that one is no use either.
+            require_present(save)
+            is_read = (save.folder / CONFIG).exists() and IndexedFolder(save.folder).verify(_BUDGET)
+            if not (save.folder / CONFIG).exists() and was_begun(save.folder):
+                continue
+            ways = [ways_on(root, None if is_tracked else save.iteration)] if root else []
+            return ". ".join([*ways, _sentence(save, is_read, family.is_known(save, start))])
+    return _NONE
+
+
+def _lacks_optimizer(save: Save) -> bool:
+    return bool(save.record and not save.record.has_optimizer)
+
+
+def _sentence(save: Save, is_read: bool, is_known: bool) -> str:
+    kind = "ancestor" if is_known else "checkpoint"
+    which = f"newest whole {kind}" if is_read else f"newest {kind} that looks complete"
+    if is_known:
+        return f"The {which} is {save.folder}"
+    return f"The ancestry is unknown. By its number, the {which} is {save.folder}"

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 
 from .. import kinds, report
-from ..collectives import failing_together, rank
+from ..collectives import failing_together, rank, size
 from ..disk.checked_files import check_config, open_file
 from ..disk.journal import finish_interrupted_save
 from ..disk.overwrites import Watch
@@ -31,7 +31,7 @@ from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
 from ..log import warn
 from ..paths import COMMON, COMMON_KEY, CONFIG, INDEX, SIDECAR, AnyPath, is_local
-from . import patched_reader
+from . import attempt, patched_reader
 from .indexed_folder import IndexedFolder
 from .load_context import FIX, LoadContext, explained
 from .safe_pickle.trust import refusal, untrusted
@@ -231,6 +231,8 @@ def _joined(checkpoint: AnyPath) -> LoadContext | None:
 
 
 def _sharing_for(strategy: Any, validating: bool, group: Any) -> _Sharing:
+    if (recovering := attempt.current()) and size(group) == size():
+        return recovering.failing_together
     if validating:
         return functools.partial(failing_together, group)
     if hasattr(strategy, "parallelization_group"):

@@ -12,7 +12,8 @@ from .. import report
 from ..collectives import failing_together
 from ..disk.allowlist import dotted_name
 from ..disk.torch_zip import whole_archive
-from ..errors import Damaged, way_to_stock
+from ..errors import Damaged, typed_like, way_to_stock
+from . import attempt
 from .safe_pickle.trust import trusted_by_torch
 from .safe_pickle.unpickling import ArchiveUnpickler, Garbled
 
@@ -36,18 +37,20 @@ def read_local_file(path: Path) -> Any:
             archive = whole_archive(file)
             return _Unrestricted(archive, to_cpu=False, memory=None, mapped=False).read().value
     except Damaged as error:
-        raise Garbled(
+        refusal = Garbled(
             f"on {socket.gethostname()}, {error}. Remove that file and start again: the job then "
             "takes a replica if there is one, or else the newest checkpoint that is left. "
             f"{way_to_stock('local-checkpoint-read-unchecked')}"
-        ) from error.__cause__
+        )
+        raise typed_like(refusal, error) from error.__cause__
 
 
 @contextlib.contextmanager
 def local_load_failing_together(manager: Any) -> Iterator[None]:
     """Around the reading of this rank's files, before any replica is sent."""
     timer, iteration = report.Timer("load", "local"), manager.latest_iteration
-    with failing_together():
+    recovering = attempt.current()
+    with recovering.failing_together(is_local_file=True) if recovering else failing_together():
         yield
     if _last_read.get(manager) != iteration:
         _last_read[manager] = iteration

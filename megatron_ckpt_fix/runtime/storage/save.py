@@ -29,6 +29,7 @@ from ..paths import (
     storage_client,
 )
 from .leftovers import clear_leftovers, discarding_on_error
+from .provenance import copy_to_head
 from .shard_owners import scatter_file_names
 from .write_errors import write_and_all_gather_errors, write_on_rank_0_and_broadcast
 
@@ -123,6 +124,7 @@ class StagedSave:
                 self._require_complete(staging)
             self._pass_on_permissions(staging)
             journal.commit(staging)
+            copy_to_head(self._checkpoint)
             for other in _in_background:
                 if other._staging and other._staging.parent == staging.parent:
                     other._superseded |= other._number < self._number

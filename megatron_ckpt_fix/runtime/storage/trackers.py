@@ -5,12 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .. import kinds
+from .. import kinds, settings
+from ..collectives import rank
+from ..disk.presence import none_ever_finished
+from ..disk.saves import saves_in
 from ..disk.tracker import parse_tracker
 from ..disk.unfinished import names_in_folder
-from ..log import warn
+from ..log import log_warning, warn
 from ..paths import CONFIG, STAGING, TRACKER, AnyPath, is_local
-from .last_good import naming_alternative, refuse_unfinished
+from .last_good import naming_alternative, refuse_unfinished, way_back
 
 _LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
 
@@ -33,11 +36,7 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
     if (iterations and step) or _LOADED_WITHOUT_TRACKER.intersection(names):
         return
     if iterations:
-        warn(
-            f"{load} holds {iterations[-1]} but no {TRACKER}, so {outcome}. Write that file, or "
-            "remove the iteration if it is a first save that did not finish",
-            kinds.FRESH_START,
-        )
+        _warn_of_untracked(folder, iterations[-1], outcome)
     elif any(name.startswith(STAGING) for name in names) and CONFIG not in names:
         refuse_unfinished(folder)
     elif re.fullmatch(r"iter_\d+", folder.name) and names:
@@ -50,3 +49,14 @@ def warn_of_fresh_start(load: AnyPath | None, save: AnyPath | None, step: int | 
     elif not save or os.path.realpath(load) != os.path.realpath(save):
         state = "holds no checkpoint" if os.path.exists(folder) else "does not exist"
         warn(f"the load path {load} {state}, so {outcome}", kinds.FRESH_START)
+
+
+def _warn_of_untracked(folder: Path, newest: str, outcome: str) -> None:
+    problem = f"{folder} holds {newest} but no {TRACKER}, so {outcome}"
+    if none_ever_finished(saves_in(folder)):
+        # A requeued job is meant to go on from here, even in strict mode.
+        tell = log_warning if settings.recovers() else warn
+        tell(f"{problem}. That is a first save that did not finish", kinds.FRESH_START)
+    elif not settings.recovers():
+        advice = way_back(folder) if rank() == 0 else "Rank 0 names the checkpoint to go on from"
+        warn(f"{problem}, and saves over the run. {advice}", kinds.FRESH_START)
