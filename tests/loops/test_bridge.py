@@ -8,6 +8,7 @@ import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
+import recovery
 import reruns
 import same_run
 import samplers
@@ -189,6 +190,12 @@ def test_bridge_patched_alone_runs_on_an_unpatched_core(tmp_path):
 
 @pytest.mark.full("Megatron-LM stands in")
 class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
+    @pytest.fixture
+    def loop(self, native):
+        return Launches(native, is_bridge=True)
+
+
+class TestRecovery(recovery.Recovery):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

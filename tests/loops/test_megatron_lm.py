@@ -4,6 +4,7 @@ import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import pytest
+import recovery
 import reruns
 import same_run
 import samplers
@@ -168,6 +169,12 @@ def test_a_patched_tree_is_exact_with_the_plugin_off(megatron_root, tmp_path):
 
 
 class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InMegatronLM):
+    @pytest.fixture
+    def loop(self, runs):
+        return Launches(runs, is_bridge=False)
+
+
+class TestRecovery(recovery.Recovery):
     @pytest.fixture
     def loop(self, runs):
         return Launches(runs, is_bridge=False)

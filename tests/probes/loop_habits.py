@@ -1,5 +1,6 @@
 """What a job may do to its training loop. Each function takes the loop's module."""
 
+import errno
 import functools
 import itertools
 import os
@@ -200,3 +201,36 @@ def slow_saves(loop):
     AsyncCallsQueue.__init__ = lambda self, persistent=False: start(self)
     AsyncCallsQueue.warmup_persistent_caller = lambda *args, **kwargs: None
     AsyncCallsQueue.maybe_finalize_async_calls, shutil.rmtree = finalize_late, mark_and_remove
+
+
+def recovering(loop, *variables):
+    os.environ["MEGATRON_CKPT_FIX_RECOVER"] = "1"
+    os.environ.update(each.split("=") for each in variables)
+
+
+def recovering_read_only(loop, folder):
+    """By what the job is told, since the tests may run as root."""
+    recovering(loop)
+    access = os.access
+
+    def denying(path, mode, **options):
+        is_denied = mode & os.W_OK and str(path).startswith(folder)
+        return not is_denied and access(path, mode, **options)
+
+    os.access = denying
+
+
+def recovering_with_read_errors(loop, file):
+    """Only the last rank meets them, as on one bad node."""
+    import torch.distributed as dist
+
+    recovering(loop)
+    preadv = os.preadv
+
+    def failing(descriptor, *arguments):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(file):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return preadv(descriptor, *arguments)
+
+    if dist.get_rank() == dist.get_world_size() - 1:
+        os.preadv = failing
