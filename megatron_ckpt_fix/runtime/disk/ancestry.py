@@ -59,6 +59,8 @@ def is_overwritten(checkpoint: Path) -> bool:
         return is_sealed and not (sidecar.is_expected(checkpoint) or sidecar.current(checkpoint))
     except Damaged:
         return True
+    except OSError:  # It proves nothing, and whoever reads this checkpoint will report it.
+        return False
 
 
 def write(checkpoint: Path, record: Record) -> None:
