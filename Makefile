@@ -84,6 +84,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/save_and_load.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/plain.py
+	$(BIN)/python benchmarks/listing.py
 	$(BIN)/nox --session offline
 
 .venv/installed: pyproject.toml

@@ -11,11 +11,17 @@ from .._activation import apply
 from ..runtime.errors import CheckpointFixError
 from ._output import printable
 
-_COMMANDS = ("doctor", "selftest", "patch", "run", "inspect", "check", "diff", "repair", "parity")
+_COMMANDS = (
+    *("doctor", "selftest", "patch", "run"),
+    *("inspect", "check", "diff", "repair"),
+    *("list", "prune"),
+    "parity",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    # In this file, `list` is the command's module once that has been imported.
+    words = [*(sys.argv[1:] if arguments is None else arguments)]
     parser = argparse.ArgumentParser(
         prog="megatron-ckpt-fix", description="Exact resumes for Megatron checkpoints."
     )

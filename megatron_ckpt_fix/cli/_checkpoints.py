@@ -30,6 +30,11 @@ def add_non_persistent(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--non-persistent", metavar="DIR", help=text)
 
 
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="the folder with the iterations and trackers")
+    add_non_persistent(parser)
+
+
 def with_team(work: Callable[[Team], _Report], over_ranks: bool = False) -> _Report | None:
     """None on every rank but the first, which alone reports."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Starting them slows numpy's import, for nothing.
@@ -60,6 +65,10 @@ def print_notes(notes: Iterable[str]) -> None:
 def in_units(size: int) -> str:
     power = min((len(str(size)) - 1) // 3, 4)
     return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"
+
+
+def name_in(root: str, path: str) -> str:
+    return path.removeprefix(os.path.join(root, ""))
 
 
 class _Bar:

@@ -26,6 +26,7 @@ _DEATHS = {
     signal.SIGSEGV: "is garbled, or nested deeper than the limit",
     signal.SIGBUS: "cannot be read, or was changed meanwhile",
 }
+_may_fork = True
 
 
 def run_shares(
@@ -34,6 +35,8 @@ def run_shares(
     on_wait: Callable[[list[int]], object],
 ) -> list[list[Result]]:
     """A process for each share. `on_wait` is told how many tasks of each are done."""
+    if not _may_fork:
+        return [list(map(function, share)) for share in shares]
     positions = memoryview(mmap.mmap(-1, 8 * len(shares) or 8)).cast("Q")
     running: dict[int, tuple[int, int]] = {}  # By pipe: the share's number, and the process.
     results: list[list[Result]] = [[] for _ in shares]
@@ -61,6 +64,24 @@ def run_shares(
             os.waitpid(process, 0)
             os.close(source)
     return results
+
+
+def run_batch(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """In one process, which also does the work that `function` would fork for.
+
+    That is for small tasks, whose forks take longer than their work. If one of them ends the
+    process, each is done again in the usual way, so that only that one is blamed.
+    """
+
+    def without_forks(task: Task) -> Result:
+        global _may_fork
+        _may_fork = False
+        return function(task)
+
+    try:
+        return run_shares(without_forks, [tasks], lambda positions: None)[0]
+    except CheckpointFixError:
+        return list(map(function, tasks))
 
 
 def _work(

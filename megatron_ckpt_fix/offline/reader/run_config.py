@@ -1,5 +1,6 @@
 """`run_config.yaml`, which Megatron-Bridge and Megatron-LM put into a checkpoint."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -53,13 +54,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 def _load(path: Path) -> tuple[str, Any]:
     content = path.read_bytes()
     try:
-        text, depth = content.decode("utf-8"), 0
-        for event in yaml.parse(text, _Loader):  # The loader would overflow the stack.
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > limits.DEPTH:
-                raise RecursionError
-        return text, yaml.load(text, _Loader)
+        text = content.decode("utf-8")
+        return text, _parse(text)
     except RecursionError:
         raise limits.PastLimit(
             f"{path} is nested deeper than the limit of {limits.DEPTH}"
@@ -72,6 +68,17 @@ def _load(path: Path) -> tuple[str, Any]:
     # PyYAML gives Python's own errors for values such as a date that does not exist.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise Damaged(f"{path} is damaged ({' '.join(str(error).split())[:200]})") from None
+
+
+@functools.lru_cache(maxsize=1)  # A job's checkpoints have the same one, and `list` reads them all.
+def _parse(text: str) -> Any:
+    depth = 0
+    for event in yaml.parse(text, _Loader):  # The loader would overflow the stack.
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > limits.DEPTH:
+            raise RecursionError
+    return yaml.load(text, _Loader)
 
 
 def _sign_of_a_cut(text: str, config: dict[Any, Any]) -> str:
