@@ -53,6 +53,13 @@ def requeue(loop, label, folder, *words, habit="recovering", **options):
     return loop.run(label, *words, load=folder, habit=habit, **options)
 
 
+def error_of(loop, label):
+    """In full, where the result has it shortened."""
+    kind = loop.runs.result(label).split()[0]
+    logs = "".join(log.read_text() for log in loop.runs.folder.glob(f"{label}-????????/*.log"))
+    return [line for line in logs.splitlines() if f"{kind}: " in line][-1]
+
+
 def recovery_in(loop, label):
     (warning,) = loop.runs.warnings(label)
     assert warning.endswith("[storage]"), warning
@@ -98,15 +105,15 @@ class Recovery:
         run = copy(loop, "plain", "flip-off", flipping(SIXTH))
         assert "fails its CRC-32" in loop.runs.result(requeue(loop, "no-fix", run, disable=FIX))
         shutil.rmtree(run / SIXTH)
-        error = loop.runs.result(requeue(loop, "gone-off", run, disable=FIX))
-        assert error.startswith("FileNotFoundError") and THIRD not in error
+        error = error_of(loop, requeue(loop, "gone-off", run, disable=FIX))
+        assert SIXTH in error and THIRD not in error
 
     @more_runs
     @pytest.mark.parametrize("kind", SIXTH_SPOILED)
     def test_each_kind_of_damage_is_recovered_from_or_explained(self, loop, kind):
         run = copy(loop, "plain", kind, SIXTH_SPOILED[kind])
         before = contents(run)
-        error = loop.runs.result(requeue(loop, f"{kind}-unasked", run, habit=None))
+        error = error_of(loop, requeue(loop, f"{kind}-unasked", run, habit=None))
         assert f"`megatron-ckpt-fix rollback {run}`" in error and "_RECOVER=1" in error
         assert error.endswith(f"The newest whole ancestor is {run / THIRD}")
         assert contents(run) == before
@@ -121,6 +128,9 @@ class Recovery:
             pytest.skip("Megatron-LM resumes without them")
         label = f"{name}-{change is os.unlink}"
         run = copy(loop, "plain", label, lambda run: change(run / SIXTH / name))
+        if name == "run_config.yaml" and change is os.unlink:
+            error = error_of(loop, requeue(loop, f"{label}-unasked", run, habit=None))
+            assert f"lost its {name}" in error and error.endswith(THIRD)
         assert loop.is_exact(requeue(loop, label, run), "plain", 4)
         assert name in recovery_in(loop, label)
 
@@ -226,7 +236,7 @@ class Recovery:
             ("both-untracked-run", untracked, "found no whole checkpoint", {}),
         ):
             before = contents(run)
-            assert expected in loop.runs.result(requeue(loop, label, run, **options)), label
+            assert expected in error_of(loop, requeue(loop, label, run, **options)), label
             assert contents(run) == before, label
 
     @more_runs
@@ -266,6 +276,9 @@ class Recovery:
         spoil = os.unlink if kind == "removed" else flip
         spoilers = lambda run: spoil(run / file), TRACKERS_SPOILED.get(kind, id)
         run = copy(loop, straight, f"old-{kind}", *spoilers)
+        if kind == "flipped":
+            label = requeue(loop, "old-unasked", run, *words, ranks=2, habit=None)
+            assert error_of(loop, label).endswith(f"that looks complete is {run / THIRD}")
         label = requeue(loop, f"old-{kind}", run, *words, ranks=2)
         assert loop.is_exact(label, straight, 4)
         assert file in recovery_in(loop, label) and "unknown" not in recovery_in(loop, label)

@@ -80,3 +80,19 @@ def test_a_local_checkpoint_wins_over_the_pretrained_one(runs, request):
     assert runs.ranks("pretrained")[0]["steps"] == runs.ranks("saved")[0]["steps"][3:]
     stock = runs.result("pretrained-off")
     assert isinstance(stock, str) or len(stock[0]["steps"]) == 6
+
+
+def test_a_recovery_passes_over_a_damaged_local_checkpoint(runs, request):
+    """Of those that "mixed" saved, only the last is left, and the tracked one is set back to 3."""
+    options = LOOPS[request.node.callspec.params["runs"]][2].split()
+    load = shutil.copytree(runs.folder_of("mixed"), runs.folder / "set-back")
+    (load / "latest_checkpointed_iteration.txt").write_text("3")
+    (load / "latest_train_state.pt").unlink(missing_ok=True)
+    local = shutil.copytree(runs.folder / "often", runs.folder / "often-damaged")
+    flip_in_largest_tensor(local / "1/iter_0000005_1_local.pt")
+    options += ["--non-persistent-save-interval", "1", FOLDER, str(local), "--load", str(load)]
+    runs.save("recovered", FIXED, *options, ranks=2, habit="recovering")
+    for rank, straight in zip(runs.ranks("recovered"), runs.ranks("mixed"), strict=True):
+        assert rank["steps"] == straight["steps"][3:]
+    (warning,) = runs.warnings("recovered")
+    assert "_local.pt is damaged" in warning and "at iteration 3, and loses 2 steps" in warning

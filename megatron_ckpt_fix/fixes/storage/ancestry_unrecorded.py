@@ -36,7 +36,7 @@ FIX = Fix(
     "was thrown away, so whoever goes back by number may resume the wrong run.",
     cause="A checkpoint does not record which one its job came from.",
     upstream="Present in 0.21.0.",
-    shown_by="test_the_advice_follows_the_ancestry",
+    shown_by="test_the_advice_passes_over_an_abandoned_attempt",
     edits=(
         Edit.of(
             Before(

@@ -29,10 +29,11 @@ def roll_back(run: RunFolder, target: Save, damaged: Collection[Path] = ()) -> d
     """The target must have been verified. Gives the new name of each damaged folder."""
     home, last = target.folder.parent, run.last_recorded
     now = max(time.time(), last.written + 0.001 if last else 0.0)  # Machines' clocks differ.
-    head = run.record_of(target)._replace(time=now, name=target.folder.name)
-    # First, since it tells the line once the damaged folders and their records are out of sight.
-    ancestry.write_head(home, head)
-    renamed = {folder: _set_aside(folder) for folder in damaged if os.path.lexists(folder)}
+    bad = sorted(map(run.save_at, damaged), key=lambda save: (save.iteration or 0, save.written))
+    if bad:  # The head tells the way back once the newest and its record are out of sight.
+        _make_head(run, bad[-1], now)
+    renamed = {each.folder: _set_aside(each.folder) for each in bad if os.path.lexists(each.folder)}
+    _make_head(run, target, now + 0.001)
     _point(home, target)
     earlier = [
         save
@@ -43,6 +44,11 @@ def roll_back(run: RunFolder, target: Save, damaged: Collection[Path] = ()) -> d
         if not _is_harmless(run, other, target, damaged):
             _point(other, next((s for s in earlier if s.folder.parent == other), None))
     return renamed
+
+
+def _make_head(run: RunFolder, save: Save, now: float) -> None:
+    record = run.record_of(save)._replace(time=now, name=save.folder.name)
+    ancestry.write_head(save.folder.parent, record)
 
 
 def _is_harmless(run: RunFolder, home: Path, target: Save, damaged: Collection[Path]) -> bool:

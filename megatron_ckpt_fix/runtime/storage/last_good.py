@@ -10,7 +10,14 @@ from ..disk.family import Family
 from ..disk.presence import require_present
 from ..disk.saves import Save, is_trackable, save_at, saves_beside
 from ..disk.unfinished import was_begun
-from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
+from ..errors import (
+    CheckpointFixError,
+    Damaged,
+    is_proven_damage,
+    megatrons_error,
+    typed_like,
+    way_to_stock,
+)
 from ..paths import CONFIG, AnyPath, is_local
 from ..settings import RECOVER
 from . import attempt
@@ -30,12 +37,12 @@ def naming_alternative(
         yield
     except Damaged as error:
         # A recovery has its own search, on rank 0.
-        advice = [] if attempt.current() else [way_back(parent, refused)]
+        advice = [] if attempt.current() else [way_back(parent, refused, is_proven_damage(error))]
         text = ". ".join([str(error), *([way_to_stock(fix)] if fix else ()), *advice])
         raise typed_like(CheckpointFixError(text), error) from error.__cause__
 
 
-def way_back(parent: Path, refused: Path | None = None) -> str:
+def way_back(parent: Path, refused: Path | None = None, is_proven: bool = True) -> str:
     """Without `refused`, it is a tracker in `parent` that is of no use."""
     try:
         if refused and not is_trackable(refused.name):
@@ -45,14 +52,15 @@ def way_back(parent: Path, refused: Path | None = None) -> str:
         start = run.save_at(refused) if refused else tip and tip.save
         if not start:
             return _NONE
-        is_tracked = bool(tip and tip.save.folder == start.folder)
-        return _naming(run, start, refused, run.root, is_tracked)
+        is_automatic = bool(is_proven and tip and tip.save.folder == start.folder)
+        has_trackers = run.named or run.garbled or not refused
+        return _naming(run, start, refused, run.root if has_trackers else None, is_automatic)
     except (CheckpointFixError, OSError) as error:
         return f"No other checkpoint can be named: {error}"
 
 
 def ways_on(home: Path, iteration: int | None = None) -> str:
-    """With an iteration, it was not the tracked checkpoint that was asked for."""
+    """With an iteration, the user has to name it, since no search would go there."""
     run = open_run(home)
     words = ["megatron-ckpt-fix", "rollback", str(run.root)]
     words += [] if iteration is None else ["--to", str(iteration)]
@@ -82,7 +90,7 @@ def _naming(
     start: Save,
     refused: Path | None,
     root: Path | None = None,
-    is_tracked: bool = False,
+    is_automatic: bool = False,
 ) -> str:
     needs_optimizer = family.record_of(start).has_optimizer
     for save in family.line_of(start):
@@ -93,7 +101,7 @@ def _naming(
             is_read = (save.folder / CONFIG).exists() and IndexedFolder(save.folder).verify(_BUDGET)
             if not (save.folder / CONFIG).exists() and was_begun(save.folder):
                 continue
-            ways = [ways_on(root, None if is_tracked else save.iteration)] if root else []
+            ways = [ways_on(root, None if is_automatic else save.iteration)] if root else []
             return ". ".join([*ways, _sentence(save, is_read, family.is_known(save, start))])
     return _NONE
 

@@ -11,12 +11,13 @@ from typing import Any
 
 from .. import kinds, settings
 from ..collectives import rank
+from ..disk import ancestry
 from ..disk.presence import none_ever_finished
 from ..disk.run_folder import BOTH_TRACKERS, TEXT_TRACKER
 from ..disk.saves import folder_of, is_trackable, saves_in
 from ..errors import CheckpointFixError, Damaged, typed_like
 from ..log import log_warning
-from ..paths import CONFIG, TRACKER, AnyPath, is_local
+from ..paths import CONFIG, RUN_CONFIG, TRACKER, AnyPath, is_local
 from . import attempt
 from .last_good import naming_alternative, ways_on
 from .open_run import non_persistent_folders, note_run, open_run, real
@@ -109,7 +110,11 @@ def read_arguments(read: Callable[[], Any], load: AnyPath, options: Any) -> Any:
 
 
 def check_choice(
-    load: AnyPath | None, found: tuple[int, bool, int, Any], options: Any, is_preview: bool
+    load: AnyPath | None,
+    found: tuple[int, bool, int, Any],
+    options: Any,
+    is_preview: bool,
+    is_bridge: bool,
 ) -> None:
     """For what the loop has made of its trackers, which `as_recovered` describes."""
     iteration, release, non_persistent, other_home = found
@@ -123,12 +128,27 @@ def check_choice(
     if iteration < 0:
         return
     folder = real(home) / ("release" if release else f"iter_{iteration:07}")
-    if not os.path.lexists(folder) and os.access(home, os.X_OK):
-        error = Damaged(f"the tracker in {home} names {folder}, which is gone")
+    if flaw := _absence(folder, is_bridge):
+        error = Damaged(f"the tracker in {home} names {folder}, which {flaw}")
         with naming_alternative(folder.parent, folder, fix=None):
-            raise typed_like(error, FileNotFoundError)
+            raise typed_like(error, FileNotFoundError, NotImplementedError)
     if options.non_persistent_ckpt_type == "global" and not (is_preview or attempt.current()):
         _warn_if_abandoned(folder)
+
+
+def _absence(folder: Path, is_bridge: bool) -> str:
+    """Only what the loop is certain to fail on, with an error that does not say how to go on."""
+    if not os.path.lexists(folder):
+        return "is gone" if os.access(folder.parent, os.X_OK) else ""
+    with contextlib.suppress(OSError):  # The load meets that itself.
+        if not os.path.exists(folder / CONFIG):
+            return "" if os.listdir(folder) else "is empty"
+        if is_bridge and not (
+            (folder / RUN_CONFIG).exists() and (folder / RUN_CONFIG).stat().st_size
+        ):
+            record = ancestry.read(folder)
+            return f"has lost its {RUN_CONFIG}" if record and RUN_CONFIG in record.files else ""
+    return ""
 
 
 def _warn_if_abandoned(folder: Path) -> None:

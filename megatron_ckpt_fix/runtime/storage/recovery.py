@@ -16,6 +16,7 @@ from ..disk.rollback import can_roll_back, roll_back
 from ..disk.run_folder import RunFolder, Tip
 from ..disk.saves import Save
 from ..errors import CheckpointFixError, is_proven_damage
+from ..paths import TRACKER
 from ..settings import RECOVER
 from ..wording import counted
 from .attempt import Attempt
@@ -65,7 +66,12 @@ class Recovery:
             self._warn([], tip.save, "")
 
     def _look_at_tip(self) -> tuple[Tip | None, Outline | None]:
-        run = self._run = open_run(self._root)
+        try:
+            run = self._run = open_run(self._root)
+        except (CheckpointFixError, OSError):  # A load need not list the folder.
+            if (self._root / TRACKER).exists():
+                return None, None
+            raise
         if not (run.named or run.garbled) and none_ever_finished(run.saves):
             return None, None
         tip = run.tip()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import report
+from ..disk.saves import is_trackable
 from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, way_to_stock
 from ..paths import AnyPath, is_local
@@ -41,7 +42,7 @@ def read_torch_file(path: Any, to_cpu: bool = True) -> Any:
 
     Only the model's file holds arguments, and that is the one which Megatron reads to the CPU.
     """
-    with _in_the_name_of("legacy-files-read-unchecked", path):
+    with _naming_ancestor(path), _in_the_name_of("legacy-files-read-unchecked", path):
         return _read(path, to_cpu, placeholders=to_cpu)
 
 
@@ -59,8 +60,9 @@ def read_train_state_file(path: AnyPath, read_remote: Callable[..., Any] = torch
         return read_remote(path, map_location="cpu", weights_only=True)
     folder = Path(os.path.abspath(path)).parent
     is_tracker = Path(path).name.startswith("latest_")
+    home, refused = (folder, None) if is_tracker else (folder.parent, folder)
     with (
-        naming_alternative(folder if is_tracker else folder.parent, folder, fix=None),
+        naming_alternative(home, refused, fix=None),
         _in_the_name_of("train-state-read-unchecked", path),
     ):
         return _read(path, to_cpu=True, placeholders=False)
@@ -72,6 +74,14 @@ def read_plan_cache(file: Any) -> Any:
             return load_pickle(file.read(), _name_of(file))
         except Garbled as error:
             raise Garbled(f"{error}: create it again") from error.__cause__
+
+
+def _naming_ancestor(source: Any) -> contextlib.AbstractContextManager[None]:
+    """For a file such as `iter_0000100/mp_rank_00/model_optim_rng.pt`."""
+    folder = Path(os.path.abspath(_name_of(source))).parent.parent
+    if not is_trackable(folder.name):
+        return contextlib.nullcontext()
+    return naming_alternative(folder.parent, folder, fix=None)
 
 
 def _read(source: Any, to_cpu: bool, placeholders: bool) -> Any:

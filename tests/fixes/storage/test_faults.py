@@ -1,5 +1,6 @@
 """Kills, write errors, dead writers and damaged files: nothing is lost, and nothing is silent."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -123,7 +124,7 @@ def test_damage_is_refused_by_name_or_changes_nothing(campaign):
         else:
             assert outcome.startswith("refused") and file.name in outcome, case
             older = file.parents[1] / "iter_1"
-            assert outcome.endswith(f"The newest whole checkpoint beside it is {older}"), case
+            assert re.search(f"newest whole (ancestor|checkpoint) is {older}$", outcome), case
 
 
 def test_stock_loads_damage_silently(campaign):
