@@ -66,7 +66,15 @@ def recovery_in(loop, label):
     return warning
 
 
+def garble_arguments(run):
+    """The loops read the common state on each rank, before the load."""
+    files = [run / SIXTH / "common.pt", *(run / SIXTH).glob("__*")]
+    file = next(f for f in files if f.exists() and b"checkpoint_version" in f.read_bytes())
+    file.write_bytes(file.read_bytes().replace(b"checkpoint_version", b"checkpoint_versiom"))
+
+
 SIXTH_SPOILED = {
+    "common": garble_arguments,
     "gone": lambda run: shutil.rmtree(run / SIXTH),
     "unfinished": lambda run: (run / SIXTH / "metadata.json").unlink(),
     "index": lambda run: (run / SIXTH / ".metadata").write_text("garbled"),

@@ -18,7 +18,7 @@ def require_present(save: Save) -> None:
         raise CheckpointFixError(f"{broken} is a link to {os.readlink(broken)}, which is not there")
     if not folder.is_dir():
         raise Damaged(f"{folder} is not a folder")
-    if _is_only_begun(save):
+    if is_only_begun(save):
         raise Damaged(f"{folder} is an unfinished save: it holds no checkpoint's files")
     if lacking := _lacking(save):
         raise Damaged(f"{folder} is an unfinished save: {folder / lacking[0]} is missing")
@@ -26,11 +26,11 @@ def require_present(save: Save) -> None:
 
 def none_ever_finished(saves: Sequence[Save]) -> bool:
     """For a run without a tracker: whether all that it holds is its first save, cut off."""
-    left = [save for save in saves if not _is_only_begun(save)]
+    left = [save for save in saves if not is_only_begun(save)]
     return not left or (len(left) == 1 and bool(_lacking(left[0])) and _is_first(left[0]))
 
 
-def _is_only_begun(save: Save) -> bool:
+def is_only_begun(save: Save) -> bool:
     names = os.listdir(save.folder) if save.folder.is_dir() else [save.folder.name]
     return all(name.startswith(TEMPORARY) for name in names)
 

@@ -9,6 +9,7 @@ from ..errors import CheckpointFixError, Damaged, is_proven_damage
 from ..paths import LATEST_TRAIN_STATE, NON_PERSISTENT, TRACKER, is_plain_name
 from . import ancestry
 from .family import Family
+from .presence import is_only_begun
 from .saves import FindRecord, Save, folder_of, save_at, saves_in
 from .tracker import parse_tracker
 
@@ -96,6 +97,7 @@ class RunFolder(Family):
         line = self.line_of(last) if last else []
         since = last.written if last else -1.0
         later = [s for s in self.saves if not s.record and s.written > since and s not in line]
+        later = [save for save in later if not is_only_begun(save)]
         if not later:
             return self.save_at(last.folder) if last else None
         newest = max(later, key=lambda save: save.written)

@@ -58,7 +58,10 @@ class IndexedFolder(CheckedFolder):
         check_config(self.folder)
         check_files(self.index, self.folder)
         self.check_chunks(self.index.state_dict_metadata)
-        if not any(key.startswith("common_state/") for key in self.index.state_dict_metadata):
+        common = [key for key in self.index.storage_data if key.fqn.startswith("common_state/")]
+        for _, archive in self.items(common):
+            archive.verify()
+        if not common:
             with self.archive(COMMON) as archive:
                 archive.verify()
         if sum(file_sizes(self.index).values()) > budget:

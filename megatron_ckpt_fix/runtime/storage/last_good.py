@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..disk.family import Family
 from ..disk.presence import require_present
+from ..disk.run_folder import RunFolder
 from ..disk.saves import Save, is_trackable, save_at, saves_beside
 from ..disk.unfinished import was_begun
 from ..errors import (
@@ -54,14 +55,13 @@ def way_back(parent: Path, refused: Path | None = None, is_proven: bool = True) 
             return _NONE
         is_automatic = bool(is_proven and tip and tip.save.folder == start.folder)
         has_trackers = run.named or run.garbled or not refused
-        return _naming(run, start, refused, run.root if has_trackers else None, is_automatic)
+        return _naming(run, start, refused, run if has_trackers else None, is_automatic)
     except (CheckpointFixError, OSError) as error:
         return f"No other checkpoint can be named: {error}"
 
 
-def ways_on(home: Path, iteration: int | None = None) -> str:
+def ways_on(run: RunFolder, iteration: int | None = None) -> str:
     """With an iteration, the user has to name it, since no search would go there."""
-    run = open_run(home)
     words = ["megatron-ckpt-fix", "rollback", str(run.root)]
     words += [] if iteration is None else ["--to", str(iteration)]
     for other in run.homes[1:2]:
@@ -89,7 +89,7 @@ def _naming(
     family: Family,
     start: Save,
     refused: Path | None,
-    root: Path | None = None,
+    run: RunFolder | None = None,
     is_automatic: bool = False,
 ) -> str:
     needs_optimizer = family.record_of(start).has_optimizer
@@ -101,7 +101,7 @@ def _naming(
             is_read = (save.folder / CONFIG).exists() and IndexedFolder(save.folder).verify(_BUDGET)
             if not (save.folder / CONFIG).exists() and was_begun(save.folder):
                 continue
-            ways = [ways_on(root, None if is_automatic else save.iteration)] if root else []
+            ways = [ways_on(run, None if is_automatic else save.iteration)] if run else []
             return ". ".join([*ways, _sentence(save, is_read, family.is_known(save, start))])
     return _NONE
 

@@ -132,7 +132,8 @@ def check_choice(
         error = Damaged(f"the tracker in {home} names {folder}, which {flaw}")
         with naming_alternative(folder.parent, folder, fix=None):
             raise typed_like(error, FileNotFoundError, NotImplementedError)
-    if options.non_persistent_ckpt_type == "global" and not (is_preview or attempt.current()):
+    has_two_homes = options.non_persistent_ckpt_type == "global"
+    if has_two_homes and rank() == 0 and not (is_preview or attempt.current()):
         _warn_if_abandoned(folder)
 
 
@@ -153,11 +154,11 @@ def _absence(folder: Path, is_bridge: bool) -> str:
 
 def _warn_if_abandoned(folder: Path) -> None:
     with contextlib.suppress(CheckpointFixError, OSError):  # It only adds a warning.
-        tip = open_run(folder.parent).tip() if rank() == 0 else None
-        if tip and tip.save.folder != folder:
+        run = open_run(folder.parent)
+        if (tip := run.tip()) and tip.save.folder != folder:
             log_warning(
                 f"the job resumes from {folder}, but the run was last at {tip.save.folder}. "
-                f"{ways_on(folder.parent)}",
+                f"{ways_on(run)}",
                 kinds.STATE,
             )
 

@@ -79,6 +79,13 @@ def test_the_head_stands_in_for_a_record_that_is_gone(branched, lost):
     assert run.is_known(run.line_of(run.tip().save)[0], run.tip().save)
 
 
+def test_a_save_that_was_only_begun_is_not_the_last_one(branched):
+    (branched / "iter_0000009/.ckpt-fix.staging-0").mkdir(parents=True)
+    lose_trackers(branched)
+    lose_trackers(branched / "non_persistent")
+    assert line(branched) == [6, 3, 2, 1]
+
+
 def test_a_tracker_set_by_hand_is_followed(branched):
     (branched / LATEST_TRAIN_STATE).write_text("8")
     assert line(branched) == [8, 4, 2, 1] and not opened(branched).tip().problem
