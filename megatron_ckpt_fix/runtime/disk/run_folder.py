@@ -65,7 +65,7 @@ class RunFolder(Family):
         save = max(tracked, key=lambda save: save.iteration or 0, default=None)
         if not save:
             save = self._last_written()
-        elif later := self._overtaking(save):
+        elif later := self._overtaking(save) or self._overtaking_before_a_kill(save):
             if self.tracked_in(later.folder.parent):
                 problems.append(f"{save.folder} is on a branch that the run has left")
             save = later
@@ -89,6 +89,19 @@ class RunFolder(Family):
         if theirs and (theirs.folder != last.folder or chosen in self.line_of(theirs)):
             return None  # That save never got its tracker, or is of the very same step.
         return self.save_at(last.folder)
+
+    def _overtaking_before_a_kill(self, chosen: Save) -> Save | None:
+        """The same, if the next save was cut off, and so is the last one but has no tracker."""
+        home = chosen.folder.parent
+        others = (self.tracked_in(other) for other in self.homes if other != home)
+        theirs = max(filter(None, others), key=lambda save: save.written, default=None)
+        if not (theirs and theirs.record) or chosen in self.line_of(theirs):
+            return None
+        # A rollback, a save or an editor would have written this tracker since.
+        trackers = (file for file in self.named if file.parent == home)
+        if max(chosen.written, *(file.stat().st_mtime for file in trackers)) >= theirs.written:
+            return None
+        return theirs
 
     def _last_written(self) -> Save | None:
         if not self.saves:
