@@ -7,6 +7,7 @@ from pathlib import Path
 import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
+import listed_and_pruned
 import pytest
 import recovery
 import reruns
@@ -195,7 +196,7 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
         return Launches(native, is_bridge=True)
 
 
-class TestRecovery(recovery.Recovery):
+class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

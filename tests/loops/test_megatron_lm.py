@@ -3,6 +3,7 @@
 import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
+import listed_and_pruned
 import pytest
 import recovery
 import reruns
@@ -174,7 +175,7 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InMegatronLM):
         return Launches(runs, is_bridge=False)
 
 
-class TestRecovery(recovery.Recovery):
+class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned):
     @pytest.fixture
     def loop(self, runs):
         return Launches(runs, is_bridge=False)
