@@ -25,8 +25,8 @@ class Save(NamedTuple):
 
 def saves_in(folder: Path, find_record: FindRecord = ancestry.read) -> list[Save]:
     """Those that a tracker can name."""
-    names = filter(is_trackable, _names_in(folder))
-    return [save_at(folder / name, find_record) for name in names if not (folder / name).is_file()]
+    paths = (folder / name for name in _names_in(folder) if is_trackable(name))
+    return [save_at(path, find_record) for path in paths if not os.path.isfile(path)]
 
 
 def saves_beside(checkpoint: Path) -> list[Save]:
