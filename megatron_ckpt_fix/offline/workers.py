@@ -79,6 +79,12 @@ class Team:
         numbered = dict(zip(itertools.chain(*shares), itertools.chain(*found), strict=True))
         return list(itertools.chain(*self._exchange([numbered[n] for n in own])))
 
+    def in_turn(self, activity: str, tasks: Sequence[Task]) -> Iterator[Task]:
+        """Shows the progress of a loop whose tasks must not run at the same time."""
+        for done, task in enumerate(tasks):
+            self._progress(activity, done / len(tasks))
+            yield task
+
     def _exchange(self, own: Any) -> list[Any]:
         gathered = [own] * self.ranks
         if self.ranks > 1:

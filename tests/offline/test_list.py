@@ -12,10 +12,11 @@ from saving_job import Job, name, spoil
 
 from megatron_ckpt_fix.offline import processes
 from megatron_ckpt_fix.offline.limits import PastLimit
+from megatron_ckpt_fix.offline.runs import survey
 from megatron_ckpt_fix.offline.runs.folder import open_run
 from megatron_ckpt_fix.offline.workers import isolated
 from megatron_ckpt_fix.runtime.disk.rollback import roll_back
-from megatron_ckpt_fix.runtime.paths import ANCESTRY, CONFIG, LATEST_TRAIN_STATE, STAGING, TRACKER
+from megatron_ckpt_fix.runtime.paths import ANCESTRY, LATEST_TRAIN_STATE, STAGING, TRACKER
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -161,15 +162,12 @@ def test_one_bad_iteration_hides_no_other(tmp_path):
     assert status == 1 and "\x1b" not in out and r"unmounted\x1b[2J" in out
 
 
-def test_a_read_error_hides_no_other_iteration(tmp_path, monkeypatch):
-    def read_bytes(path, original=Path.read_bytes):
-        if path.parent.name == name(10) and path.name == CONFIG:
-            raise PermissionError(13, "Permission denied", str(path))
-        return original(path)
-
+def test_large_indexes_are_checked_as_small_ones_are(tmp_path, monkeypatch):
     Job(tmp_path).save(10, 20)
-    monkeypatch.setattr(Path, "read_bytes", read_bytes)
-    assert column(tmp_path, "health") == {10: "unreadable", 20: "whole"}
+    spoil(tmp_path / name(10))
+    in_batches = report("list", tmp_path)
+    monkeypatch.setattr(survey, "_SMALL_INDEX", 0)
+    assert report("list", tmp_path) == in_batches
 
 
 def test_a_task_that_ends_its_batch_is_blamed_alone():
@@ -197,6 +195,7 @@ def test_what_is_no_run_gets_one_line(tmp_path):
     assert "is one checkpoint" in refusal("list", tmp_path / name(10))
 
 
+@pytest.mark.full("the import contracts cover it")
 def test_list_and_prune_import_no_torch(tmp_path):
     Job(tmp_path).save(10, 20)
     code = (

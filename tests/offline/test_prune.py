@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,17 @@ import states
 import torch
 from commands import refusal, report, run
 from saving_job import Job, age, name, spoil
+from unprivileged import as_a_user
 
-from megatron_ckpt_fix.offline.runs import footprint, pruning, removal
+from megatron_ckpt_fix.offline.runs import pruning, removal
+from megatron_ckpt_fix.offline.workers import isolated
 from megatron_ckpt_fix.runtime.disk.saves import saves_beside
 from megatron_ckpt_fix.runtime.paths import ANCESTRY, CONFIG, LATEST_TRAIN_STATE, STAGING, TRACKER
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 NP = "non_persistent"
+MOMENTS = {"verified": (pruning, "_verify"), "renamed": (removal, "sync")}
+rare = pytest.mark.full("it is a rarer case of a rule that the sample covers")
 
 
 def there(home):
@@ -51,12 +56,14 @@ def after(monkeypatch, module, function, action):
     monkeypatch.setattr(module, function, wrapper)
 
 
+@pytest.mark.sample(stock=[False])
 @pytest.mark.parametrize("stock", [False, True])
 def test_it_keeps_the_newest_and_the_multiples(tmp_path, stock):
     Job(tmp_path, stock=stock).save(10, 20, 30, 40, 50, 60, 70)
     plan = report("prune", tmp_path, "--keep", 2, "--every", 20)
     assert [each["iteration"] for each in plan["remove"]] == [10, 30, 50]
     assert plan["dry_run"] and plan["verified"] == [str(tmp_path / name(70))]
+    assert any("ancestry is unknown" in note for note in plan["notes"]) == stock
     assert "Add --yes to remove 5 folders" in run("prune", tmp_path, "--keep", 2)[1]
     assert len(there(tmp_path)) == 7
     assert pruned(tmp_path, 2, "--every", 20) == [20, 40, 60, 70]
@@ -76,6 +83,7 @@ def test_abandoned_and_damaged_ones_do_not_use_up_the_count(tmp_path):
     assert pruned(tmp_path, 1) == [50, 90]
 
 
+@rare
 def test_a_lost_record_does_not_cost_one_of_the_newest(tmp_path):
     Job(tmp_path).save(10, 20, 30, 40)
     for iteration in (10, 30):
@@ -84,6 +92,7 @@ def test_a_lost_record_does_not_cost_one_of_the_newest(tmp_path):
     assert pruned(tmp_path, 2) == [20, 30, 40]
 
 
+@rare
 def test_an_unrelated_line_goes_only_once_it_is_older(tmp_path):
     Job(tmp_path).save(10, 20)
     Job(tmp_path).save(30)
@@ -132,6 +141,7 @@ def test_a_tracked_one_in_another_format_stops_it(tmp_path):
     assert there(tmp_path) == [10, 20]
 
 
+@rare
 def test_the_legacy_format_is_verified_and_pruned(tmp_path):
     for iteration in (10, 20):
         (rank := tmp_path / name(iteration) / "mp_rank_00").mkdir(parents=True)
@@ -144,6 +154,7 @@ def test_the_legacy_format_is_verified_and_pruned(tmp_path):
     assert pruned(tmp_path) == [20]
 
 
+@rare
 def test_step_folders_are_pruned(tmp_path):
     for step in (1, 2):
         states.save(tmp_path / f"global_step_{step}" / "actor" / "dist_ckpt")
@@ -188,10 +199,28 @@ def test_what_it_does_not_recognise_stays(tmp_path):
     assert before - set(os.listdir(tmp_path)) == {name(10)}
 
 
-def test_a_read_only_iteration_stays(tmp_path, monkeypatch):
-    Job(tmp_path).save(10, 20, 30)
-    monkeypatch.setattr(footprint, "is_read_only", lambda path: path.name == name(10))  # As root.
-    assert pruned(tmp_path) == [10, 30]
+def test_what_a_user_may_not_read_or_change_is_listed_and_stays():
+    def as_that_user(root):
+        with as_a_user():
+            Job(root).save(10, 20, 30, 40, 50, 60)
+            (root / name(5)).symlink_to(f"{name(10)}/inside")
+            modes = {name(10): 0, f"{name(20)}/{CONFIG}": 0, name(30): 0o555}
+            for path, mode in modes.items():
+                (root / path).chmod(mode)
+            health = [row["health"] for row in report("list", root)["iterations"]]
+            found = report("prune", root, "--keep", 2, "--yes")
+            return health, [each["iteration"] for each in found["remove"]], found["notes"]
+
+    with tempfile.TemporaryDirectory() as scratch:  # pytest's own is closed to other users.
+        Job(root := Path(scratch)).save(1)
+        run("list", root), run("prune", root, "--keep", 1)  # That user may not import them.
+        shutil.rmtree(root / name(1))
+        for file in root.iterdir():
+            file.unlink()
+        root.chmod(0o777)
+        health, removed, notes = isolated(as_that_user, root)
+    assert health == ["unreadable"] * 3 + ["whole"] * 4
+    assert removed == [40] and "could not be searched for links" in notes[0]
 
 
 def test_what_a_link_points_to_stays(tmp_path):
@@ -212,6 +241,7 @@ def test_what_a_link_points_to_stays(tmp_path):
     assert sorted(os.listdir(archive)) == before
 
 
+@rare
 def test_a_linked_folder_of_non_persistent_checkpoints_stays(tmp_path):
     root = tmp_path / "run"
     Job(root).save(1, 2, home="../scratch").save(10)
@@ -233,22 +263,23 @@ def test_a_removal_that_is_cut_off_leaves_no_checkpoint(tmp_path, monkeypatch):
     assert pruned(tmp_path) == [20]
 
 
-@pytest.mark.parametrize("moment", [(pruning, "_verify"), (removal, "sync")], ids=["early", "late"])
+@pytest.mark.sample(moment=["renamed"])
+@pytest.mark.parametrize("moment", MOMENTS)
 class TestMeanwhile:
     def test_a_job_saves(self, tmp_path, monkeypatch, moment):
         job = Job(tmp_path).save(10, 20)
-        after(monkeypatch, *moment, lambda: job.save(30))
+        after(monkeypatch, *MOMENTS[moment], lambda: job.save(30))
         assert pruned(tmp_path) == [20, 30]
 
     def test_a_tracker_is_set_back(self, tmp_path, monkeypatch, moment):
         Job(tmp_path).save(10, 20, 30)
-        after(monkeypatch, *moment, lambda: (tmp_path / TRACKER).write_text("20"))
+        after(monkeypatch, *MOMENTS[moment], lambda: (tmp_path / TRACKER).write_text("20"))
         assert "changed meanwhile" in refusal("prune", tmp_path, "--keep", 1, "--yes")
         assert there(tmp_path) == [10, 20, 30]
 
     def test_the_verified_one_changes(self, tmp_path, monkeypatch, moment):
         Job(tmp_path).save(10, 20)
-        after(monkeypatch, *moment, lambda: spoil(tmp_path / name(20)))
+        after(monkeypatch, *MOMENTS[moment], lambda: spoil(tmp_path / name(20)))
         assert "changed meanwhile" in refusal("prune", tmp_path, "--keep", 1, "--yes")
         assert there(tmp_path) == [10, 20]
 
@@ -258,5 +289,5 @@ class TestMeanwhile:
             (next(tmp_path.glob(f"*{name(20)}")) / f"{STAGING}1").mkdir()
 
         Job(tmp_path).save(10, 20, 30, 40)
-        after(monkeypatch, *moment, meddle)
+        after(monkeypatch, *MOMENTS[moment], meddle)
         assert pruned(tmp_path) == [10, 20, 40]

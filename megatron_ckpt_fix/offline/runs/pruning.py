@@ -1,7 +1,7 @@
 """`prune`: removes old checkpoints, once those that take their place are verified."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +65,10 @@ def prune(
             return result
     if unseen := keeper.links.unreadable:
         result.notes.append(f"These could not be searched for links: {some_of(unseen)}.")
+    if not all(found.run.is_known(save, found.tip) for save in found.run.line_of(found.tip)):
+        result.notes.append(
+            "The ancestry is unknown where saves have no record, so their numbers decide."
+        )
     reasons = {entry.save.folder: keeper.reason(entry) for entry in found.entries}
     paths = (home / name for home in found.run.homes for name in names_in_folder(home))
     leftovers = list(filter(removal.is_half_removed, paths))
@@ -76,7 +80,7 @@ def prune(
         look = functools.partial(_look_again, open_run, found.tip, keeper.to_verify, doomed)
         withdrawn, spared = removal.withdraw(doomed, look)
         reasons |= spared
-        _delete([*leftovers, *withdrawn.values()], result)
+        _delete(team.in_turn("Removing", [*leftovers, *withdrawn.values()]), result)
     for entry in reversed(found.entries):
         save, reason = entry.save, reasons[entry.save.folder]
         if entry.footprint.entries or save.folder.is_symlink():
@@ -138,7 +142,7 @@ def _changed(what: object) -> CheckpointFixError:
     return CheckpointFixError(f"nothing was removed, since {what} changed meanwhile: run it again")
 
 
-def _delete(hidden: list[Path], result: Pruning) -> None:
+def _delete(hidden: Iterable[Path], result: Pruning) -> None:
     for place in hidden:
         try:
             removal.delete(place)

@@ -17,7 +17,7 @@ from .health import DAMAGED, Health, health_of
 from .standing import UNKNOWN, standings
 
 _BATCH = 16
-_SMALL_INDEX = 1 << 20  # Larger ones are read one at a time, since they take much memory.
+_SMALL_INDEX = 4 << 20  # Larger ones are read one at a time, since they take much memory.
 
 
 class Entry(NamedTuple):
@@ -87,5 +87,5 @@ def _quick_health(
     batches = [small[at : at + _BATCH] for at in range(0, len(small), _BATCH)]
     results = team.map("Checking", lambda batch: run_batch(health, batch), batches)
     found = dict(itertools.chain(*results))
-    large = (save for save in saves if save.folder not in found)
-    return found | {save.folder: health_of(save, team, quick=True) for save in large}
+    large = [save for save in saves if save.folder not in found]
+    return found | dict(map(health, team.in_turn("Checking", large)))
