@@ -14,7 +14,7 @@ from ._output import printable
 _COMMANDS = (
     *("doctor", "selftest", "patch", "run"),
     *("inspect", "check", "diff", "repair"),
-    *("list", "prune"),
+    *("list", "rollback", "prune"),
     "parity",
 )
 

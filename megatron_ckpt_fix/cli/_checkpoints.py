@@ -18,11 +18,15 @@ _PATIENCE = 0.5  # Seconds until progress is shown.
 
 
 def add_checkpoint(
-    parser: argparse.ArgumentParser, name: str, shown: str, searches: bool = False
+    parser: argparse.ArgumentParser,
+    name: str,
+    shown: str,
+    searches: bool = False,
+    several: bool = False,
 ) -> None:
     text = "an iteration's folder, or its parent with the tracker"
     text += ", or a framework's folder of a step" if searches else ""
-    parser.add_argument(name, metavar=shown, help=text)
+    parser.add_argument(name, metavar=shown, nargs="+" if several else None, help=text)
 
 
 def add_non_persistent(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,7 @@ _RESUMES_ON = {
     "with-expert-parallelism": "layouts with expert parallelism",
     "without-expert-parallelism": "layouts without expert parallelism",
     "none": "no layout for certain, as the notes explain",
+    "unknown": "not known, since the common state is damaged",
 }
 
 
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint(parser, "checkpoint", "CKPT", searches=True)
     parser.add_argument(
         "--keys", metavar="PATTERN", help="list the tensors that match, such as '*'"
+    )
+    parser.add_argument(
+        "--classes",
+        action="store_true",
+        help="list the classes and functions that its pickles name",
     )
     add_json_flag(parser)
 
@@ -36,7 +42,15 @@ def run(options: argparse.Namespace) -> int:
 
     found = search(options.checkpoint)
     report = describe_each(found, describe) if found else describe(options.checkpoint)
-    show = _print_summary if options.keys is None else _print_tensors
+
+    def show(part: dict[str, Any]) -> None:
+        if options.keys is None:
+            _print_summary(part, options.classes)
+        else:
+            _print_tensors(part)
+        for problem in part["damage"]:
+            print_line(f"damaged: {problem}")
+
     if options.json:
         print_json(report)
     elif found:
@@ -58,19 +72,22 @@ def _print_each(report: dict[str, Any], show: Callable[[dict[str, Any]], None]) 
     print_notes(report["notes"])
 
 
-def _print_summary(report: dict[str, Any]) -> None:
+def _print_summary(report: dict[str, Any], with_classes: bool) -> None:
     optimizer, sizes = report["optimizer"], report["bytes"]
+    samples = report["consumed_samples"]
     layout = [f"{axis.replace('_', ' ')} {size}" for axis, size in report["layout"].items()]
     rows = {
         "path": [report["path"]],
         "iteration": ["not recorded" if report["iteration"] is None else str(report["iteration"])],
+        "consumed samples": ["not recorded" if samples is None else str(samples)],
+        "parent": [report["parent"] or "none recorded"],
         "format": [report["format"] + (", with ckpt_fix.json" if report["sidecar"] else "")],
         **(_optimizer_rows(optimizer) if optimizer else {"optimizer": ["not saved"]}),
         "parallel sizes": [", ".join(layout) or "not recorded"],
         "writing ranks": [str(report["writing_ranks"])],
         "resumes on": _layouts(report),
         "size": [in_units(sum(sizes.values())), *(f"{in_units(n)} {k}" for k, n in sizes.items())],
-        "classes": report["classes"],
+        "classes": report["classes"] if with_classes else [],
     }
     print_columns(
         ("" if n else name, text) for name, row in rows.items() for n, text in enumerate(row)

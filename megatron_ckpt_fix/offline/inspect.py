@@ -1,16 +1,19 @@
 """`inspect`: what a checkpoint holds."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime.errors import CheckpointFixError
-from ..runtime.paths import SHARD
+from ..runtime.disk import ancestry
+from ..runtime.errors import CheckpointFixError, Damaged
+from ..runtime.paths import COMMON, SHARD
+from ..runtime.wording import some_of
 from .reader import keys
 from .reader.catalogue import Item
-from .reader.checkpoint import Checkpoint
+from .reader.checkpoint import Checkpoint, with_numbers
 from .reader.facts import Facts, is_number, read_facts
-from .reader.files import open_complete
+from .reader.files import damaged_files, open_checkpoint
 from .reader.locate import locate
 from .reader.rank_zero import RankZero
 from .reader.step_folders import Found
@@ -34,13 +37,15 @@ _BY_EXPERTS: dict[bool | None, str] = {
 
 def summarise(given: str, team: Team) -> dict[str, Any]:
     location = locate(given)
-    checkpoint = open_complete(location.folder, team)
-    facts = read_facts(checkpoint, location.name, team)
-
-    def names(item: Item) -> frozenset[str]:
-        return checkpoint.contents(item, checkpoint.open(item).archive).names
-
-    classes = team.map("Reading objects", names, sorted(checkpoint.pickled_items))
+    checkpoint = open_checkpoint(location.folder, team)
+    damage = damaged_files(checkpoint, team)
+    classes, lost = _read_objects(checkpoint, team)
+    if checkpoint.common in lost and checkpoint.common.file == COMMON:
+        raise Damaged(lost[checkpoint.common])
+    facts = read_facts(checkpoint, location.name, team, lost)
+    damage = {item.file: reason for item, reason in lost.items()} | damage
+    record = ancestry.read(location.folder)
+    parent = record.parent if record and record.parent else None
     writers = {found[1] for item in checkpoint.items if (found := SHARD.match(item.file))}
     layout = {axis: facts.settings.get(name) for axis, name in _AXES.items()}
     optimizer = _optimizer(checkpoint, facts)
@@ -49,9 +54,14 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     rank_zero = RankZero(checkpoint, facts)
     flaws = [f"{flaw.problem}. `check` says what to do." for flaw in rank_zero.flaws]
     on_stock = "none" if flaws else _BY_EXPERTS.get(rank_zero.needs_expert_parallelism, with_fixes)
+    if optimizer and checkpoint.common in lost:  # It would have told the optimizer's format.
+        on_stock = with_fixes = "unknown"
+    unread = [f"What {some_of(item.key for item in lost)} held is not shown."] if lost else []
     return {
         "path": str(location.folder),
         "iteration": facts.iteration,
+        "consumed_samples": facts.consumed_samples,
+        "parent": parent and os.path.normpath(location.folder / parent),
         "format": checkpoint.format,
         "sidecar": bool(checkpoint.stored.sidecar),
         "optimizer": optimizer,
@@ -60,13 +70,16 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
         "resumes_on": on_stock,
         "resumes_with_fixes_on": with_fixes,
         "bytes": _sizes(checkpoint),
-        "classes": sorted(checkpoint.index_names.union(*classes)),
-        "notes": [*location.notes, *filter(None, [facts.run_config_damage]), *flaws],
+        "classes": sorted(checkpoint.index_names | classes),
+        "damage": [damage[name] for name in sorted(damage)],
+        "notes": [*location.notes, *filter(None, [facts.run_config_damage]), *unread, *flaws],
     }
 
 
 def list_tensors(given: str, pattern: str) -> dict[str, Any]:
-    folder = locate(given).folder
+    folder, team = locate(given).folder, Team()
+    checkpoint = open_checkpoint(folder, team)
+    damage = damaged_files(checkpoint, team)
     tensors = [
         {
             "key": key,
@@ -75,10 +88,10 @@ def list_tensors(given: str, pattern: str) -> dict[str, Any]:
             "chunks": len(tensor.chunks),
             "bytes": sum(chunk.length for chunk in tensor.chunks),
         }
-        for key, tensor in sorted(open_complete(folder, Team()).tensors.items())
+        for key, tensor in sorted(checkpoint.tensors.items())
         if keys.matches(key, pattern)
     ]
-    return {"path": str(folder), "tensors": tensors}
+    return {"path": str(folder), "tensors": tensors, "damage": [damage[n] for n in sorted(damage)]}
 
 
 def describe_each(found: Found, describe: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
@@ -90,6 +103,26 @@ def describe_each(found: Found, describe: Callable[[str], dict[str, Any]]) -> di
         except (CheckpointFixError, OSError) as error:
             errors.append(str(error))
     return {"path": found.path, "checkpoints": reports, "errors": errors, "notes": found.notes}
+
+
+def _read_objects(checkpoint: Checkpoint, team: Team) -> tuple[set[str], dict[Item, str]]:
+    """The names in their pickles, and why each of the others cannot be read."""
+
+    def read(item: Item) -> frozenset[str] | str:
+        try:
+            archive = checkpoint.salvage(item)
+            leaves, names = checkpoint.contents(item, archive)
+            if not keys.is_gathered_state(item.key):
+                with_numbers(archive, leaves)  # These have checksums of their own.
+            archive.verify(archive.records.keys() & {"byteorder"})
+        except Damaged as error:
+            return str(error)
+        return names
+
+    items = sorted(checkpoint.pickled_items)
+    found = dict(zip(items, team.map("Reading objects", read, items), strict=True))
+    names = {name for each in found.values() if not isinstance(each, str) for name in each}
+    return names, {item: each for item, each in found.items() if isinstance(each, str)}
 
 
 def _optimizer(checkpoint: Checkpoint, facts: Facts) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from ...runtime.disk.checked_files import CheckedFile, CheckedFolder, check_conf
 from ...runtime.disk.index import check_chunks, sizes_within
 from ...runtime.disk.pickle_scan import names_in
 from ...runtime.disk.torch_zip import Archive
+from ...runtime.errors import Damaged
 from ...runtime.paths import COMMON, COMMON_KEY, INDEX, TRAIN_STATE
 from .. import limits
 from .catalogue import Catalogue, Item, Tensor, read_catalogue
@@ -85,6 +86,20 @@ class Checkpoint:
     def open(self, item: Item) -> Opened:
         file = self.file(item.file)
         return Opened(file.archive(item.start, item.start + item.length), file.raw.fileno())
+
+    def salvage(self, item: Item) -> Archive:
+        """Also from a truncated file, if the item lies before the cut and is this save's."""
+        try:
+            return self.open(item).archive
+        except Damaged:
+            saved = self.stored.sidecar
+            if not (saved and item.file in saved.files):
+                raise
+            file = CheckedFile(self.folder / item.file, None)
+            archive = file.archive(item.start, item.start + item.length)
+            if archive.digest not in saved.digests(item.file, saved.files[item.file]["size"]):
+                raise
+            return archive
 
     def file(self, name: str) -> CheckedFile:
         if self._process != os.getpid():  # Else the workers would share each file's position.

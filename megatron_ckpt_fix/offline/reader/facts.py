@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -33,9 +34,15 @@ class Facts:
     run_config_damage: str  # Empty if it is whole or absent.
 
 
-def read_facts(checkpoint: Checkpoint, name: str, team: Team) -> Facts:
+def read_facts(
+    checkpoint: Checkpoint, name: str, team: Team, lost: Collection[Item] | None = None
+) -> Facts:
+    """With `lost`, it goes without those items, and reads the others even from damaged files."""
+
     def read(item: Item) -> Leaves:
-        archive = checkpoint.open(item).archive
+        if lost and item in lost:
+            return {}
+        archive = checkpoint.open(item).archive if lost is None else checkpoint.salvage(item)
         if "byteorder" in archive.records and archive.read("byteorder") != b"little":
             raise CheckpointFixError(f"{archive.name} is big-endian, which cannot be read")
         leaves = checkpoint.contents(item, archive).leaves

@@ -21,6 +21,8 @@ from ...runtime.paths import (
 from .. import limits
 from ..reader.locate import read_step
 
+VERLS_LOADER = "data.pt"  # In a step's folder.
+
 
 def open_run(given: str, non_persistent: str | None = None) -> RunFolder:
     """The folder may be empty, and that of the non-persistent checkpoints need not exist yet."""
@@ -38,8 +40,19 @@ def open_run(given: str, non_persistent: str | None = None) -> RunFolder:
         limits.check_file_size(file, limits.TEXT_BYTES)
     run = RunFolder(root, read_step, [other], BOTH_TRACKERS, find_record)
     if _reads_only_text(run):
-        return RunFolder(root, read_step, [other], TEXT_TRACKER, find_record)
+        run = RunFolder(root, read_step, [other], TEXT_TRACKER, find_record)
+    _admit_unrecorded_steps(run)
     return run
+
+
+def disagreements(run: RunFolder) -> list[str]:
+    """As a kill between the writes of a folder's two trackers leaves them."""
+    pairs = ([home / name for name in BOTH_TRACKERS] for home in run.homes)
+    return [
+        f"{first} names {run.named[first].name}, but {second.name} names {run.named[second].name}"
+        for first, second in pairs
+        if first in run.named and second in run.named and run.named[first] != run.named[second]
+    ]
 
 
 def is_step_folder(folder: Path) -> bool:
@@ -79,6 +92,17 @@ def _home(given: str) -> Path:
             f"{given} is one checkpoint: give the run's folder, such as {above}"
         )
     return path
+
+
+def _admit_unrecorded_steps(run: RunFolder) -> None:
+    """A part's record cannot know the numbers of the steps that were saved without the fixes."""
+    steps = [save for save in run.saves if is_step_folder(save.folder)]
+    first = min((save.iteration or 0 for save in steps if save.record), default=0)
+    last = max((n for save in steps if (n := save.iteration or 0) < first), default=-1)
+    for at, save in enumerate(run.saves):
+        if save.record and is_step_folder(save.folder):
+            unknown_to = max(last, save.record.unknown_to)
+            run.saves[at] = save._replace(record=save.record._replace(unknown_to=unknown_to))
 
 
 def _reads_only_text(run: RunFolder) -> bool:

@@ -24,7 +24,7 @@ from ..reader.pytorch_checkpoint import open_plain
 from ..reader.step_folders import search
 from ..workers import Team, isolated
 from . import single_files
-from .folder import is_step_folder
+from .folder import VERLS_LOADER, is_step_folder
 
 WHOLE = "whole"
 DAMAGED = "damaged"  # Proven. This includes a save that is unfinished or gone.
@@ -32,7 +32,6 @@ UNVERIFIED = "unverified"  # It is in another format.
 UNREADABLE = "unreadable"  # It may well be whole.
 INTERRUPTED = "interrupted"  # It is complete, but a load must first move its files into place.
 
-_VERLS_LOADER = "data.pt"
 _BLOCK = 256 << 10
 
 
@@ -54,13 +53,25 @@ def health_of(save: Save, team: Team, quick: bool = False) -> Health:
     except OtherFormat as error:
         return Health(UNVERIFIED, error.description, recorded)
     except (CheckpointFixError, OSError) as error:
-        return Health(DAMAGED if is_proven_damage(error) else UNREADABLE, str(error), recorded)
+        has_optimizer = recorded if save.record else _lists_optimizer(save.folder)
+        return Health(DAMAGED if is_proven_damage(error) else UNREADABLE, str(error), has_optimizer)
+
+
+def _lists_optimizer(folder: Path) -> bool | None:
+    """A damaged save's index may still show that it had one."""
+    try:
+        require_torch_dist(folder)
+        return any(map(keys.is_optimizer, Checkpoint(folder).tensors)) or None
+    except (CheckpointFixError, OSError):  # The caller already has a reason to give.
+        return None
 
 
 def _verify_step(folder: Path, team: Team, quick: bool) -> bool | None:
     def parts() -> list[str]:
         for _ in os.walk(folder, onerror=_raise):  # The search would pass over a closed folder.
             pass
+        if not any(path.is_dir() for path in folder.iterdir()):  # verl's retention leaves that.
+            raise Damaged(f"{folder} holds no checkpoint")
         if not (found := search(str(folder))):
             raise OtherFormat(f"{folder} holds no checkpoint in Megatron's `torch_dist` format")
         if found.missing:
@@ -68,7 +79,7 @@ def _verify_step(folder: Path, team: Team, quick: bool) -> bool | None:
         return found.checkpoints
 
     optimizers = [_verify(Path(part), team, quick) for part in team.on_every_rank(parts)]
-    team.on_every_rank(lambda: single_files.verify_if_there(folder / _VERLS_LOADER))
+    team.on_every_rank(lambda: single_files.verify_if_there(folder / VERLS_LOADER))
     return any(optimizers)
 
 
