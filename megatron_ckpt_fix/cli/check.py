@@ -91,8 +91,8 @@ def _joined(
 def _print_outcome(outcome: "Outcome", quick: bool) -> None:
     for report in outcome.reports:
         _print_report(report, quick)
+    print_notes([] if outcome.is_single else outcome.notes)
     if outcome.reports and not outcome.is_single:
-        print_notes(outcome.notes)
         # The report under the run's own path is on its trackers.
         own = [report for report in outcome.reports if report.path != outcome.path]
         own = own or outcome.reports

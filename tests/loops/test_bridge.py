@@ -11,6 +11,7 @@ import listed_and_pruned
 import pytest
 import recovery
 import reruns
+import rolled_back
 import same_run
 import samplers
 from expectations import IN_BRIDGE, at_least, bridge_has_fault
@@ -196,7 +197,7 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
         return Launches(native, is_bridge=True)
 
 
-class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned):
+class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned, rolled_back.RolledBack):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

@@ -7,6 +7,7 @@ import listed_and_pruned
 import pytest
 import recovery
 import reruns
+import rolled_back
 import same_run
 import samplers
 from expectations import at_least, has_fault
@@ -175,7 +176,7 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InMegatronLM):
         return Launches(runs, is_bridge=False)
 
 
-class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned):
+class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned, rolled_back.RolledBack):
     @pytest.fixture
     def loop(self, runs):
         return Launches(runs, is_bridge=False)

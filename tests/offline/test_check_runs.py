@@ -11,6 +11,8 @@ from states import save, tensors
 
 from megatron_ckpt_fix.runtime.paths import TRACKER
 
+rare = pytest.mark.full("a rarer case")
+
 
 def failing(found):
     return [part["path"] for part in found["checkpoints"] if part["findings"]]
@@ -39,6 +41,7 @@ def test_several_paths(tmp_path):
 
 
 @pytest.mark.parametrize("style", ["lm", "bridge", "verl", "legacy"])
+@pytest.mark.sample(style=["lm"])
 def test_all(tmp_path, style):
     history = History(tmp_path, 2, 4, 6, style=style)
     found = report("check", tmp_path, "--all")
@@ -55,6 +58,7 @@ def test_all(tmp_path, style):
 
 
 @pytest.mark.parametrize("words", ["is missing", "is garbled"])
+@pytest.mark.sample(words=["is missing"])
 def test_all_with_a_bad_tracker(tmp_path, words):
     history = History(tmp_path, 2, 4)
     history.save(3, "non_persistent")
@@ -68,6 +72,7 @@ def test_all_with_a_bad_tracker(tmp_path, words):
     assert follow(found) == 6
 
 
+@rare
 def test_all_goes_on_past_what_it_cannot_read(tmp_path):
     history = History(tmp_path, 2, 4, 6)
     (history.folder(2) / "ckpt_fix.json").write_text('{"version": 2}')
@@ -80,7 +85,7 @@ def test_all_goes_on_past_what_it_cannot_read(tmp_path):
 
 @pytest.mark.parametrize("given", ["root", "folder", "checkpoint"])
 @pytest.mark.parametrize("style", ["bridge", "verl"])
-@pytest.mark.sample(given=["root"])
+@pytest.mark.sample(given=["root"], style=["bridge"])
 def test_the_ancestor_is_not_on_an_abandoned_branch(tmp_path, style, given):
     history = History(tmp_path / "my run", 2, 4, 8, style=style)
     history.resume(2)
@@ -93,6 +98,7 @@ def test_the_ancestor_is_not_on_an_abandoned_branch(tmp_path, style, given):
     assert follow(found) == 2
 
 
+@rare
 def test_an_abandoned_checkpoint_gets_an_ancestor_that_the_run_shares(tmp_path):
     history = History(tmp_path, 2, 4, 8)
     history.resume(2)
@@ -103,6 +109,7 @@ def test_an_abandoned_checkpoint_gets_an_ancestor_that_the_run_shares(tmp_path):
 
 
 @pytest.mark.parametrize(("tracker", "iteration"), [("", 4), ("6", 4)])
+@rare
 def test_the_ancestor_for_a_tracker_that_leads_nowhere(tmp_path, tracker, iteration):
     History(tmp_path, 2, 4, records=False)
     (tmp_path / TRACKER).write_text(tracker)
@@ -110,6 +117,7 @@ def test_the_ancestor_for_a_tracker_that_leads_nowhere(tmp_path, tracker, iterat
     assert "ancestry is unknown" in found["notes"][-1] and follow(found) == iteration
 
 
+@rare
 def test_the_ancestor_of_a_diverged_run(tmp_path):
     history = History(tmp_path, 2)
     for iteration in (4, 6, 8, 10):
@@ -118,6 +126,14 @@ def test_the_ancestor_of_a_diverged_run(tmp_path):
     assert found["ancestor"] is None and "--all" in found["notes"][-1]
     assert report("check", history.folder(6))["ancestor"]["iteration"] == 2
     assert follow(report("check", tmp_path, "--all")) == 2
+
+
+def test_all_names_a_format_that_it_cannot_check(tmp_path):
+    folder = History(tmp_path, 2, records=False).folder(2)
+    for name in ("metadata.json", "common.pt"):
+        (folder / name).unlink()
+    status, out, _ = run("check", tmp_path, "--all")
+    assert status == 0 and "was not verified" in out and "no findings" not in out
 
 
 def test_no_ancestor_is_left(tmp_path):

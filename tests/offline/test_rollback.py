@@ -25,6 +25,7 @@ from megatron_ckpt_fix.runtime.paths import LATEST_TRAIN_STATE, TRACKER, TRAIN_S
 
 STYLES = ["lm", "bridge", "verl", "legacy"]
 OTHER = "non_persistent"
+rare = pytest.mark.full("a rarer case")
 
 
 def unchanged(root, *flags):
@@ -62,7 +63,7 @@ def in_a_child(function):
 
 @pytest.mark.parametrize("records", [True, False])
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.sample(records=[True])
+@pytest.mark.sample(records=[True], style=["bridge", "verl", "legacy"])
 def test_from_whole_to_nothing_whole(tmp_path, style, records):
     history = History(tmp_path, 2, 4, 6, style=style, records=records)
     found = unchanged(tmp_path)
@@ -98,7 +99,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.sample(harm=["a short shard", "a garbled train state", "gone"])
+@pytest.mark.sample(harm=["a garbled train state"])
 def test_each_kind_of_damage(tmp_path, harm):
     history = History(tmp_path, 2, 4, style="bridge")
     HARMS[harm](history.folder(4))
@@ -108,6 +109,7 @@ def test_each_kind_of_damage(tmp_path, harm):
 
 
 @pytest.mark.parametrize("lost", ["mp_rank_01", "mp_rank_00/distrib_optim.pt"])
+@rare
 def test_files_that_a_legacy_save_of_stock_lacks(tmp_path, lost):
     history = History(tmp_path, 2, 4, style="legacy", records=False)
     (history.folder(4) / lost).rename(tmp_path / "elsewhere")
@@ -121,6 +123,7 @@ def test_bad_values_are_no_damage(tmp_path):
     assert run("check", tmp_path)[0] == 1 and unchanged(tmp_path)["iteration"] == 4
 
 
+@rare
 def test_a_manifest_proves_damage_only_if_it_is_this_saves(tmp_path):
     folder = History(tmp_path, 2, 4, records=False).folder(4)
     files = {".metadata": "old", SHARD: "other"}
@@ -132,6 +135,7 @@ def test_a_manifest_proves_damage_only_if_it_is_this_saves(tmp_path):
 
 
 @pytest.mark.parametrize("style", ["bridge", "verl"])
+@pytest.mark.sample(style=["bridge"])
 def test_it_never_picks_an_abandoned_branch_unasked(tmp_path, style):
     history = History(tmp_path, 2, 4, 8, style=style)
     assert gone_to(tmp_path, "--to", 2) == 2
@@ -142,6 +146,7 @@ def test_it_never_picks_an_abandoned_branch_unasked(tmp_path, style):
     assert gone_to(tmp_path, "--to", 8) == 8 and history.tracked() == {8}
 
 
+@rare
 def test_verls_steps_from_before_the_fixes_are_ancestors(tmp_path):
     History(tmp_path, 2, style="verl", records=False)
     History(tmp_path, 4, style="verl").spoil(4)
@@ -149,6 +154,18 @@ def test_verls_steps_from_before_the_fixes_are_ancestors(tmp_path):
     assert (found["iteration"], found["ancestry_known"]) == (2, False)
 
 
+@rare
+def test_verls_hugging_face_weights_are_only_measured(tmp_path):
+    weights = History(tmp_path, 2, 4, style="verl").folder(4) / "actor/hf/model.safetensors"
+    weights.parent.mkdir()
+    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 8]}}).encode()
+    weights.write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    assert "Hugging Face model, and was not read" in unchanged(tmp_path)["notes"][0]
+    os.truncate(weights, weights.stat().st_size - 1)
+    assert gone_to(tmp_path) == 2
+
+
+@rare
 def test_verls_untracked_step_needs_its_loaders_state(tmp_path):
     history = History(tmp_path, 2, 4, style="verl")
     (history.folder(4) / "data.pt").unlink()
@@ -158,6 +175,7 @@ def test_verls_untracked_step_needs_its_loaders_state(tmp_path):
 
 
 @pytest.mark.parametrize("records", [True, False])
+@rare
 def test_an_ancestor_without_an_optimizer_is_passed_over(tmp_path, records):
     history = History(tmp_path, 2, records=records)
     history.save(4, has_optimizer=False)
@@ -167,6 +185,7 @@ def test_an_ancestor_without_an_optimizer_is_passed_over(tmp_path, records):
 
 
 @pytest.mark.parametrize("trouble", ["missing", "garbled", "behind"])
+@pytest.mark.sample(trouble=["missing"])
 def test_trackers_are_put_in_order(tmp_path, trouble):
     history = History(tmp_path, 2, 4, style="bridge")
     (tmp_path / TRACKER).write_text("2")
@@ -178,12 +197,14 @@ def test_trackers_are_put_in_order(tmp_path, trouble):
     assert gone_to(tmp_path) == 4 and history.tracked() == {4}
 
 
+@rare
 def test_a_train_state_that_an_earlier_loop_left_does_not_win(tmp_path):
     History(tmp_path, 2, style="bridge")
     history = History(tmp_path, 4)
     assert gone_to(tmp_path) == 4 and history.tracked() == {4}
 
 
+@rare
 def test_unclear_ancestry_needs_a_number(tmp_path):
     History(tmp_path, 2, 8, 4, records=False)
     (tmp_path / TRACKER).unlink()
@@ -192,6 +213,7 @@ def test_unclear_ancestry_needs_a_number(tmp_path):
 
 
 @pytest.mark.parametrize("home", [OTHER, "../apart"])
+@pytest.mark.sample(home=[OTHER])
 def test_non_persistent_checkpoints(tmp_path, home):
     history = History(tmp_path / "run", 2, style="bridge")
     flags = [] if home == OTHER else ["--non-persistent", tmp_path / "apart"]
@@ -207,6 +229,7 @@ def test_non_persistent_checkpoints(tmp_path, home):
     assert gone_to(history.root, "--to", 3, *flags) == 3
 
 
+@rare
 def test_a_number_that_is_of_no_use(tmp_path):
     History(tmp_path, 2, 4).spoil(2)
     assert "has no iteration 3. It has 4, 2" in refused(tmp_path, "--to", 3)
@@ -214,12 +237,14 @@ def test_a_number_that_is_of_no_use(tmp_path):
     assert "does not exist" in refusal("rollback", tmp_path / "typo", "--to", 2)
 
 
+@rare
 def test_a_renamed_folder_cannot_be_tracked(tmp_path):
     history = History(tmp_path, 2, 4, style="bridge")
     history.folder(2).rename(history.folder(3))
     assert "holds step 2" in refused(tmp_path, "--to", 3)
 
 
+@rare
 def test_release(tmp_path):
     History(tmp_path, 2, 4, style="bridge").folder(4).rename(tmp_path / "release")
     state = {"step": torch.tensor(4), "release": torch.tensor(True)}
@@ -240,11 +265,20 @@ def test_a_first_launch_with_no_save(tmp_path):
 
 @pytest.mark.parametrize(
     ("style", "records", "lost"),
-    [("lm", False, "metadata.json"), ("bridge", True, TRAIN_STATE), ("verl", True, "data.pt")],
+    [
+        ("lm", False, ["metadata.json"]),
+        ("bridge", True, [TRAIN_STATE]),
+        ("bridge", False, [TRAIN_STATE]),
+        ("bridge", False, [TRAIN_STATE, "run_config.yaml"]),
+        ("verl", True, ["data.pt"]),
+    ],
 )
 def test_a_first_save_that_was_cut_off(tmp_path, style, records, lost):
     history = History(tmp_path, 2, style=style, records=records)
-    for path in (history.folder(2) / lost, *filter(Path.is_file, tmp_path.iterdir())):
+    for path in (
+        *(history.folder(2) / name for name in lost),
+        *filter(Path.is_file, tmp_path.iterdir()),
+    ):
         path.unlink()
     found = unchanged(tmp_path)
     assert (found["status"], found["outcome"]) == (0, "first-launch")
@@ -269,6 +303,7 @@ def test_paths_that_are_no_run(tmp_path):
     )
 
 
+@rare
 def test_frameworks_with_trackers_of_their_own_are_left_alone(tmp_path):
     History(tmp_path / "skyrl", 2, 4, style="verl").spoil(4)
     (tmp_path / "skyrl" / TRACKER).rename(tmp_path / "skyrl/latest_ckpt_global_step.txt")
@@ -279,6 +314,7 @@ def test_frameworks_with_trackers_of_their_own_are_left_alone(tmp_path):
         assert found["status"] == 0 and "nothing was verified" in found["notes"][0]
 
 
+@rare
 def test_another_format_is_used_only_if_it_is_tracked_or_named(tmp_path):
     history = History(tmp_path, 2, 4, records=False)
     for name in ("metadata.json", "common.pt"):
@@ -318,6 +354,7 @@ def test_a_read_error_is_no_proof(tmp_path, monkeypatch):
         (TRACKER, 0, False, 2),
     ],
 )
+@pytest.mark.sample(is_damaged=[True])
 def test_permissions(closed, mode, is_damaged, status):
     def as_user():
         with as_a_user():
@@ -339,6 +376,7 @@ def test_permissions(closed, mode, is_damaged, status):
 
 
 @pytest.mark.parametrize("style", ["bridge", "verl"])
+@pytest.mark.sample(style=["bridge"])
 def test_an_interrupted_save_is_finished(tmp_path, style):
     history = History(tmp_path, 2, 4, style=style)
     interrupt(history.checkpoint(4))
@@ -380,7 +418,7 @@ def killed_at(count, *words):
 
 
 @pytest.mark.parametrize("case", ["damaged", "stock", "untracked", "interrupted", "to"])
-@pytest.mark.sample(case=["damaged"])
+@pytest.mark.full("each operation takes two rollbacks")
 def test_a_kill_at_each_file_operation(tmp_path, case):
     history = History(tmp_path / "start", 2, style="bridge", records=case != "stock")
     if case != "stock":
@@ -420,6 +458,7 @@ def test_under_torchrun(tmp_path):
     assert all((tmp_path / f"rank{rank}").exists() for rank in (0, 1))
 
 
+@rare
 def test_torch_is_not_imported(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('imported')")
     history = History(tmp_path / "run", 2, 4, style="bridge")

@@ -13,7 +13,7 @@ from ..reader.locate import Location
 from ..reader.step_folders import search
 from ..workers import Team
 from .folder import VERLS_LOADER, is_step_folder
-from .health import DAMAGED, health_of
+from .health import DAMAGED, WHOLE, health_of, lacks_both_loop_files
 
 _SKYRLS_TRACKER = "latest_ckpt_global_step.txt"
 
@@ -48,6 +48,9 @@ def _was_cut_off(save: Save) -> bool:
     folder = save.folder
     if is_step_folder(folder):
         return folder.is_dir() and not (folder / VERLS_LOADER).exists()
-    if save.record or ((folder / CONFIG).exists() and not absent_loop_files(Location(folder))):
+    if save.record:
         return False
-    return health_of(save, Team(), quick=True).state == DAMAGED
+    state = health_of(save, Team(), quick=True).state
+    if not (folder / CONFIG).exists() or absent_loop_files(Location(folder)):
+        return state == DAMAGED
+    return state == WHOLE and lacks_both_loop_files(folder)

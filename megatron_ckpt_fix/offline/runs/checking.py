@@ -96,6 +96,7 @@ def check_run(given: str, non_persistent: str | None, team: Team, quick: bool) -
             outcome.reports += checker.reports_of(save)
         except (CheckpointFixError, OSError) as error:
             outcome.errors.append(str(error))
+    outcome.notes += checker.notes
     if tip and outcome.kinds and not is_foreign:
         last = tip.save
 
@@ -114,6 +115,7 @@ def check_run(given: str, non_persistent: str | None, team: Team, quick: bool) -
 class _Checker:
     def __init__(self, run: RunFolder, team: Team, quick: bool) -> None:
         self._run, self._team, self._quick = run, team, quick
+        self.notes: list[str] = []  # On what could not be checked, for its format.
         self._reports: dict[Path, list[Report]] = {}
 
     def reports_of(self, save: Save) -> list[Report]:
@@ -151,7 +153,7 @@ class _Checker:
         # Never one on a branch that the run has left.
         line = [tip.save, *ancestors_of(run, tip.save)]
         choice = choose(run, start, (s for s in ancestors_of(run, start) if s in line), judge)
-        outcome.notes += choice.notes
+        outcome.notes += [note for note in choice.notes if note not in outcome.notes]
         if start.folder != tip.save.folder:
             outcome.notes.append(f"The job does not resume from it, but from {tip.save.folder}.")
         if not (target := choice.target):
@@ -177,7 +179,10 @@ class _Checker:
         health, reports = health_of(save, team, quick=True), []
         if health.state == UNREADABLE:
             raise CheckpointFixError(health.reason)
-        if team.on_every_rank(lambda: (folder / CONFIG).exists()) and health.state != UNVERIFIED:
+        self.notes += [unverified(health)] if health.state == UNVERIFIED else health.notes
+        if health.state == UNVERIFIED:
+            return []
+        if team.on_every_rank(lambda: (folder / CONFIG).exists()):
             reports = [check(str(folder), team, self._quick)]
         elif is_step_folder(folder) and (found := team.on_every_rank(lambda: search(str(folder)))):
             reports = check_each(found, team, self._quick)
@@ -197,8 +202,6 @@ class _Checker:
             raise CheckpointFixError(health.reason)
         if health.state == DAMAGED:
             report.add("damaged", health.reason)
-        elif health.state == UNVERIFIED:
-            report.notes.append(unverified(health))
         return reports
 
 

@@ -21,7 +21,7 @@ from ..reader.files import absent_loop_files, read_manifest, sha256_of
 from ..reader.leaves import Leaves
 from ..reader.locate import Interrupted, Location, OtherFormat, require_torch_dist
 from ..reader.pytorch_checkpoint import open_plain
-from ..reader.step_folders import search
+from ..reader.step_folders import Found, search
 from ..workers import Team, isolated
 from . import single_files
 from .folder import VERLS_LOADER, is_step_folder
@@ -39,6 +39,7 @@ class Health(NamedTuple):
     state: str
     reason: str = ""  # Empty if it is whole.
     has_optimizer: bool | None = None  # None if that is not known.
+    notes: tuple[str, ...] = ()  # On the parts of a whole one that were not read.
 
 
 def health_of(save: Save, team: Team, quick: bool = False) -> Health:
@@ -46,8 +47,9 @@ def health_of(save: Save, team: Team, quick: bool = False) -> Health:
     recorded = save.record.has_optimizer if save.record else None
     try:
         team.on_every_rank(lambda: presence.require_present(save))
-        verify = _verify_step if is_step_folder(save.folder) else _verify
-        return Health(WHOLE, "", verify(save.folder, team, quick))
+        if is_step_folder(save.folder):
+            return _verify_step(save.folder, team, quick)
+        return Health(WHOLE, "", _verify(save.folder, team, quick))
     except Interrupted as error:
         return Health(INTERRUPTED, str(error), recorded)
     except OtherFormat as error:
@@ -55,6 +57,13 @@ def health_of(save: Save, team: Team, quick: bool = False) -> Health:
     except (CheckpointFixError, OSError) as error:
         has_optimizer = recorded if save.record else _lists_optimizer(save.folder)
         return Health(DAMAGED if is_proven_damage(error) else UNREADABLE, str(error), has_optimizer)
+
+
+def lacks_both_loop_files(folder: Path) -> bool:
+    """Of a checkpoint of Megatron-Bridge's that is otherwise whole. It writes them last."""
+    if any((folder / name).exists() for name in (TRAIN_STATE, RUN_CONFIG)):
+        return False
+    return is_from_bridge(_common_state(_open(folder)))
 
 
 def _lists_optimizer(folder: Path) -> bool | None:
@@ -66,21 +75,24 @@ def _lists_optimizer(folder: Path) -> bool | None:
         return None
 
 
-def _verify_step(folder: Path, team: Team, quick: bool) -> bool | None:
-    def parts() -> list[str]:
+def _verify_step(folder: Path, team: Team, quick: bool) -> Health:
+    def parts() -> Found:
         for _ in os.walk(folder, onerror=_raise):  # The search would pass over a closed folder.
             pass
         if not any(path.is_dir() for path in folder.iterdir()):  # verl's retention leaves that.
             raise Damaged(f"{folder} holds no checkpoint")
+        for path in sorted(folder.rglob("*.safetensors")):
+            single_files.check_safetensors(path)
         if not (found := search(str(folder))):
             raise OtherFormat(f"{folder} holds no checkpoint in Megatron's `torch_dist` format")
         if found.missing:
             raise Damaged(next(iter(found.missing.values())))
-        return found.checkpoints
+        return found
 
-    optimizers = [_verify(Path(part), team, quick) for part in team.on_every_rank(parts)]
+    found = team.on_every_rank(parts)
+    optimizers = [_verify(Path(part), team, quick) for part in found.checkpoints]
     team.on_every_rank(lambda: single_files.verify_if_there(folder / VERLS_LOADER))
-    return any(optimizers)
+    return Health(WHOLE, "", any(optimizers), tuple(found.notes))
 
 
 def _verify(folder: Path, team: Team, quick: bool) -> bool | None:

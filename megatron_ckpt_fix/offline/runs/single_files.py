@@ -1,10 +1,13 @@
-"""Verifies files that one call of `torch.save` wrote, as Megatron-LM's legacy format has them."""
+"""Verifies files that no index lists: the legacy format's, and those beside a checkpoint."""
 
+import json
 import os
 import re
 from pathlib import Path
 
 from ...runtime.disk.checked_files import open_file
+from ...runtime.disk.index import check_file
+from ...runtime.disk.pytorch_format import safetensors_header
 from ...runtime.disk.torch_zip import is_old_format, whole_archive
 from ...runtime.errors import CheckpointFixError, Damaged
 from ...runtime.paths import CONFIG
@@ -25,6 +28,20 @@ def is_legacy(folder: Path) -> bool:
 def verify_if_there(path: Path) -> None:
     if os.path.lexists(path):
         _verify(path, quick=False)
+
+
+def check_safetensors(path: Path) -> None:
+    """It has no checksums, but its header tells its size."""
+    if not path.exists():
+        raise CheckpointFixError(f"{path} is a link to {os.readlink(path)}, which is not there")
+    with open_file(path) as file:
+        header = safetensors_header(file)
+    try:
+        entries = [each for name, each in json.loads(header[8:]).items() if name != "__metadata__"]
+        end = max((int(each["data_offsets"][1]) for each in entries), default=0)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        raise Damaged(f"{path} is damaged: its header is garbled") from None
+    check_file(path, len(header) + end)
 
 
 def verify_legacy(folder: Path, team: Team, quick: bool) -> bool:
