@@ -180,3 +180,17 @@ class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned, rolled_
     @pytest.fixture
     def loop(self, runs):
         return Launches(runs, is_bridge=False)
+
+
+@pytest.mark.full("it imports the loop again")
+def test_nothing_of_a_failed_load_stays_in_other_optimizers(tmp_path):
+    aware = "--use-precision-aware-optimizer"
+    offload = aware, "--optimizer-cpu-offload", "--optimizer-offload-fraction", "0.5"
+    reshardable = "--dist-ckpt-optim-fully-reshardable", "--ckpt-fully-parallel-load"
+    with new_runs(tmp_path, "fused") as runs:
+        loop = Launches(runs, is_bridge=False)
+        for name, words in (("aware", [aware]), ("offload", offload), ("gathered", reshardable)):
+            straight = loop.run(name, *words, ranks=2)
+            run = recovery.copy(loop, straight, name, recovery.flipping(recovery.SIXTH))
+            label = recovery.requeue(loop, f"{name}-recovered", run, *words, ranks=2)
+            assert loop.is_exact(label, straight, 4) and recovery.recovery_in(loop, label), name
