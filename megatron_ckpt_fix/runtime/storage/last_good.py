@@ -92,27 +92,39 @@ def _naming(
     run: RunFolder | None = None,
     is_automatic: bool = False,
 ) -> str:
-    needs_optimizer = family.record_of(start).has_optimizer
-    for save in family.line_of(start):
-        if save.folder == refused or (needs_optimizer and _lacks_optimizer(save)):
-            continue
-        with contextlib.suppress(CheckpointFixError, OSError):  # Then that one is no use either.
-            require_present(save)
-            is_read = (save.folder / CONFIG).exists() and IndexedFolder(save.folder).verify(_BUDGET)
-            if not (save.folder / CONFIG).exists() and was_begun(save.folder):
-                continue
-            ways = [ways_on(run, None if is_automatic else save.iteration)] if run else []
-            return ". ".join([*ways, _sentence(save, is_read, family.is_known(save, start))])
+    record = family.record_of(start)
+    line = [save for save in family.line_of(start) if save.folder != refused]
+    for save, is_read in _usable(line, record.has_optimizer):
+        ways = [ways_on(run, None if is_automatic else save.iteration)] if run else []
+        which = _newest(is_read, "ancestor" if family.is_known(save, start) else "checkpoint")
+        unknown = "The ancestry is unknown. By its number, the"
+        start_of_sentence = "The" if family.is_known(save, start) else unknown
+        return ". ".join([*ways, f"{start_of_sentence} {which} is {save.folder}"])
+    if record.branch and not record.parent:
+        below = [each for each in family.saves if (each.iteration or 0) < (start.iteration or 0)]
+        for save, is_read in _usable(below, record.has_optimizer):
+            return (
+                "Its job had loaded no checkpoint, so the others may be of another run. Below it, "
+                f"the {_newest(is_read, 'checkpoint')} is {save.folder}"
+            )
     return _NONE
 
 
-def _lacks_optimizer(save: Save) -> bool:
-    return bool(save.record and not save.record.has_optimizer)
+def _usable(saves: list[Save], needs_optimizer: bool) -> Iterator[tuple[Save, bool]]:
+    """With each, whether all of it has been read."""
+    for save in saves:
+        if needs_optimizer and save.record and not save.record.has_optimizer:
+            continue
+        try:
+            require_present(save)
+            is_torch_dist = (save.folder / CONFIG).exists()
+            is_read = is_torch_dist and IndexedFolder(save.folder).verify(_BUDGET)
+            is_unfinished = not is_torch_dist and was_begun(save.folder)
+        except (CheckpointFixError, OSError):  # Then that one is no use either.
+            continue
+        if not is_unfinished:
+            yield save, is_read
 
 
-def _sentence(save: Save, is_read: bool, is_known: bool) -> str:
-    kind = "ancestor" if is_known else "checkpoint"
-    which = f"newest whole {kind}" if is_read else f"newest {kind} that looks complete"
-    if is_known:
-        return f"The {which} is {save.folder}"
-    return f"The ancestry is unknown. By its number, the {which} is {save.folder}"
+def _newest(is_read: bool, kind: str) -> str:
+    return f"newest whole {kind}" if is_read else f"newest {kind} that looks complete"

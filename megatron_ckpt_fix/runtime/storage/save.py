@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import pickle
+import shutil
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..disk.index import check_files, check_index
 from ..errors import CheckpointFixError, Damaged
 from ..log import warn
 from ..paths import (
+    ANCESTRY,
     COMMON,
     CONFIG,
     INDEX,
@@ -73,7 +75,7 @@ class StagedSave:
             self._staging = staging
             self.folder = str(staging) if isinstance(checkpoint, str) else staging
             if rank() == 0:  # For a refusal between the steps that clear up after themselves.
-                weakref.finalize(self, _remove_if_empty, staging, os.getpid()).atexit = False
+                weakref.finalize(self, _remove_if_unused, staging, os.getpid()).atexit = False
         else:
             broadcast_from_rank_0(staging.rmdir)
             problem = f"not every rank sees the same folder {checkpoint}"
@@ -175,10 +177,11 @@ def _sync_all(folder: Path, names: list[str]) -> None:
         sync(folder / name)
 
 
-def _remove_if_empty(folder: Path, process: int) -> None:
+def _remove_if_unused(folder: Path, process: int) -> None:
     if os.getpid() == process:  # Not in a forked child.
         with contextlib.suppress(OSError):
-            folder.rmdir()
+            if set(os.listdir(folder)) <= {ANCESTRY}:
+                shutil.rmtree(folder)
 
 
 def _clear_leftovers(folder: Path) -> None:

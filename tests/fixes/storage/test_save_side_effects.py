@@ -322,7 +322,7 @@ def test_read_only_files_and_folders_are_refused_on_every_rank(seen):
 def test_private_files_stay_private(seen):
     (stock, _), (fixed, staging) = seen["the_files_are_private"]
     assert stock[SHARD] == 0o600
-    assert fixed == stock | {"ckpt_fix.json": 0o600}
+    assert fixed == stock | {"ckpt_fix.json": 0o600, "ckpt_ancestry.json": 0o600}
     assert staging == [0o700]
 
 
