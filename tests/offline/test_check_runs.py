@@ -58,7 +58,7 @@ def test_all(tmp_path, style):
 
 
 @pytest.mark.parametrize("words", ["is missing", "is garbled"])
-@pytest.mark.sample(words=["is missing"])
+@rare
 def test_all_with_a_bad_tracker(tmp_path, words):
     history = History(tmp_path, 2, 4)
     history.save(3, "non_persistent")
@@ -128,6 +128,7 @@ def test_the_ancestor_of_a_diverged_run(tmp_path):
     assert follow(report("check", tmp_path, "--all")) == 2
 
 
+@rare
 def test_all_names_a_format_that_it_cannot_check(tmp_path):
     folder = History(tmp_path, 2, records=False).folder(2)
     for name in ("metadata.json", "common.pt"):
@@ -136,6 +137,7 @@ def test_all_names_a_format_that_it_cannot_check(tmp_path):
     assert status == 0 and "was not verified" in out and "no findings" not in out
 
 
+@rare
 def test_no_ancestor_is_left(tmp_path):
     History(tmp_path, 2).spoil(2)
     found = report("check", tmp_path)

@@ -14,6 +14,7 @@ FIRST = "__0_0.distcp"
 
 
 @pytest.mark.parametrize("style", ["lm", "bridge"])
+@pytest.mark.sample(style=["bridge"])
 def test_samples_and_parent(tmp_path, style):
     history = History(tmp_path, 2, 4, style=style)
     found, out = report("inspect", tmp_path), run("inspect", tmp_path)[1]
@@ -30,6 +31,7 @@ def test_the_pickled_names_are_printed_on_request(tmp_path):
 
 
 @pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 9)])
+@pytest.mark.sample(harm=[os.remove])
 def test_a_lost_shard_of_tensors_changes_nothing_else(tmp_path, harm):
     folder = History(tmp_path, 2).folder(2)
     whole = report("inspect", folder)

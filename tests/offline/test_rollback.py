@@ -63,7 +63,7 @@ def in_a_child(function):
 
 @pytest.mark.parametrize("records", [True, False])
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.sample(records=[True], style=["bridge", "verl", "legacy"])
+@pytest.mark.sample(records=[True], style=["verl", "legacy"])
 def test_from_whole_to_nothing_whole(tmp_path, style, records):
     history = History(tmp_path, 2, 4, 6, style=style, records=records)
     found = unchanged(tmp_path)
@@ -116,6 +116,7 @@ def test_files_that_a_legacy_save_of_stock_lacks(tmp_path, lost):
     assert gone_to(tmp_path) == 2
 
 
+@rare
 def test_bad_values_are_no_damage(tmp_path):
     history, state = History(tmp_path, 2), stale()
     state["w"][0, 0] = torch.nan
@@ -273,6 +274,7 @@ def test_a_first_launch_with_no_save(tmp_path):
         ("verl", True, ["data.pt"]),
     ],
 )
+@pytest.mark.sample(records=[True])
 def test_a_first_save_that_was_cut_off(tmp_path, style, records, lost):
     history = History(tmp_path, 2, style=style, records=records)
     for path in (
@@ -325,6 +327,7 @@ def test_another_format_is_used_only_if_it_is_tracked_or_named(tmp_path):
     assert "was not verified" in unchanged(tmp_path)["notes"][0]
 
 
+@rare
 def test_a_newer_format_or_a_broken_link_is_no_proof(tmp_path):
     folder = History(tmp_path, 2, 4).folder(4)
     (folder / "ckpt_fix.json").write_text('{"version": 2}')
