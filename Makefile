@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n2 --dist=loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test full lint fix newest matrix loops old-torch docs patches tree image-test
-.PHONY: frameworks sweep faults pretrained full-size benchmark
+.PHONY: frameworks sweep faults requeues pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -20,7 +20,7 @@ test: lint
 
 full: lint
 	$(PYTEST) -m "not release"  # The matrix runs the others, on this release too.
-	$(MAKE) matrix loops frameworks old-torch sweep faults pretrained full-size docs patches
+	$(MAKE) matrix loops frameworks old-torch sweep faults requeues pretrained full-size docs patches
 
 # One fix: make fix NAME=shared-step-tensor
 fix: .venv/installed
@@ -71,6 +71,10 @@ sweep: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/nox --session faults -- $(RELEASES)
+
+# SEEDS=100 runs the first hundred seeds, and SEEDS=17-18 seed 17 alone. RELEASES chooses too.
+requeues: .venv/installed
+	SEEDS=$(or $(SEEDS),16) $(BIN)/nox --session requeues -- $(RELEASES)
 
 pretrained: .venv/installed
 	$(BIN)/nox --session pretrained

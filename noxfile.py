@@ -20,7 +20,7 @@ _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_i
 _PYTEST_ON_TWO_CORES = "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--no-loadscope-reorder"
 _FOR_TESTS = "pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", "."
 _WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
-# Ray is a large install, and the sample would select no test of the other file.
+# Ray is a large install, and the sample would select no test of the other file. Nor would `-k`.
 _NOT_IN_SAMPLE = "test_ray.py", "test_local_checkpoints.py"
 # For CI's time. `make test` runs these on one release, and the matrix on all.
 _NOT_ON_NEWEST = (
@@ -87,6 +87,13 @@ def on(session: nox.Session) -> None:
 def loops(session: nox.Session) -> None:
     """`make loops`: tests/loops, in the matrix's environments, with a folder for each extra."""
     _run_loops(session, session.posargs or _WITH_LOOPS)
+
+
+@nox.session(python=False, default=False)
+def requeues(session: nox.Session) -> None:
+    """`make requeues`: the requeue campaign alone, of which `make loops` runs a few seeds."""
+    chosen = session.posargs or [releases.WITH_MOST_LOOP_FAULTS, releases.NEWEST]
+    _run_loops(session, chosen, "-s", "-k", "TestRequeues")
 
 
 @nox.session(python=False, default=False)
@@ -230,7 +237,7 @@ def _run_loops(session: nox.Session, chosen: Collection[str], *options: str) -> 
                     env=_path(*base, *_loop_extras(python, release, test)),
                 )
                 for test in _loop_tests(release)
-                if not (test in _NOT_IN_SAMPLE and "--sample" in options)
+                if not (test in _NOT_IN_SAMPLE and {"--sample", "-k"} & set(options))
             ]
         for run in runs:
             run.result()

@@ -55,6 +55,12 @@ class Runs(Jobs):
         self._runs[label] = run | {"options": [*run["options"][:-2], "--load", load]}
         self._saves[label], self._sources[label] = straight, source
 
+    def witnessed(self, label, options, ranks, habit, **orders):
+        """Runs at once, under a `Witness` with these orders. Gives the error, if there is one."""
+        self.save(label, FIXED, ranks=ranks, uneven=True, habit=habit)
+        self._runs[label] |= {"options": options, "witness": orders}
+        return self.result(label) if isinstance(self.result(label), str) else ""
+
     def __contains__(self, label):
         return label in self._runs
 

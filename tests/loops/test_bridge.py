@@ -10,6 +10,7 @@ import chosen_and_deleted
 import listed_and_pruned
 import pytest
 import recovery
+import requeues
 import reruns
 import rolled_back
 import same_run
@@ -198,6 +199,12 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
 
 
 class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned, rolled_back.RolledBack):
+    @pytest.fixture
+    def loop(self, native):
+        return Launches(native, is_bridge=True)
+
+
+class TestRequeues(requeues.Requeues):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

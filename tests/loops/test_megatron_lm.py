@@ -6,6 +6,7 @@ import chosen_and_deleted
 import listed_and_pruned
 import pytest
 import recovery
+import requeues
 import reruns
 import rolled_back
 import same_run
@@ -194,3 +195,9 @@ def test_nothing_of_a_failed_load_stays_in_other_optimizers(tmp_path):
             run = recovery.copy(loop, straight, name, recovery.flipping(recovery.SIXTH))
             label = recovery.requeue(loop, f"{name}-recovered", run, *words, ranks=2)
             assert loop.is_exact(label, straight, 4) and recovery.recovery_in(loop, label), name
+
+
+class TestRequeues(requeues.Requeues):
+    @pytest.fixture
+    def loop(self, runs):
+        return Launches(runs, is_bridge=False)

@@ -16,6 +16,7 @@ import on_cpu
 import torch
 import torch.distributed as dist
 from digests import digest, fingerprint
+from loop_witness import Witness
 from serving import serve
 
 from megatron_ckpt_fix import status
@@ -23,7 +24,7 @@ from megatron_ckpt_fix.parity.hooks import Tracing
 from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 
 
-def train(module, words, uneven, die_on, habit, trace):
+def train(module, words, uneven, die_on, habit, trace, witness):
     """Neither loop has a callback in every release, so this watches its `train_step`."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
@@ -61,7 +62,9 @@ def train(module, words, uneven, die_on, habit, trace):
     if habit:
         name, *arguments = habit.split()
         getattr(loop_habits, name)(loop, *arguments)
-    seen = {"not durable": loop_mishaps.watch_syncs()}
+    if witness:
+        witness.watch(loop, steps)
+    seen = {} if witness else {"not durable": loop_mishaps.watch_syncs()}
     on_cpu.run_script(words)
     for kind, level in (("warnings", logging.WARNING), ("notes", logging.INFO)):
         seen[kind] = [record.getMessage() for record in records if record.levelno == level]
@@ -75,7 +78,8 @@ def answer(job):
     words = [script, *run["options"]]
     trace = Path(folder, f"trace-{label}")
     quirks = run["uneven"], run["die_on"], run["habit"]
-    work = functools.partial(train, module, words, *quirks, trace)
+    witness = Witness(**run["witness"]) if "witness" in run else None
+    work = functools.partial(train, module, words, *quirks, trace, witness)
     try:
         return launcher.run(work, run["ranks"], run["disable"], label)
     except RankFailed as error:
