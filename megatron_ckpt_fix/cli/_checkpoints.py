@@ -30,7 +30,7 @@ def add_checkpoint(
 
 
 def add_non_persistent(parser: argparse.ArgumentParser) -> None:
-    text = "the folder of the run's non-persistent checkpoints (default: RUN/non_persistent)"
+    text = "the folder of the run's non-persistent checkpoints, if the saves do not record it"
     parser.add_argument("--non-persistent", metavar="DIR", help=text)
 
 

@@ -75,6 +75,7 @@ def _print_each(report: dict[str, Any], show: Callable[[dict[str, Any]], None]) 
 def _print_summary(report: dict[str, Any], with_classes: bool) -> None:
     optimizer, sizes = report["optimizer"], report["bytes"]
     samples = report["consumed_samples"]
+    is_read = report["resumes_on"] != "unknown"
     layout = [f"{axis.replace('_', ' ')} {size}" for axis, size in report["layout"].items()]
     rows = {
         "path": [report["path"]],
@@ -82,7 +83,7 @@ def _print_summary(report: dict[str, Any], with_classes: bool) -> None:
         "consumed samples": ["not recorded" if samples is None else str(samples)],
         "parent": [report["parent"] or "none recorded"],
         "format": [report["format"] + (", with ckpt_fix.json" if report["sidecar"] else "")],
-        **(_optimizer_rows(optimizer) if optimizer else {"optimizer": ["not saved"]}),
+        **(_optimizer_rows(optimizer, is_read) if optimizer else {"optimizer": ["not saved"]}),
         "parallel sizes": [", ".join(layout) or "not recorded"],
         "writing ranks": [str(report["writing_ranks"])],
         "resumes on": _layouts(report),
@@ -100,7 +101,9 @@ def _layouts(report: dict[str, Any]) -> list[str]:
     return [stock] if stock == fixed else [f"stock: {stock}", f"with the fixes: {fixed}"]
 
 
-def _optimizer_rows(optimizer: dict[str, Any]) -> dict[str, list[str]]:
+def _optimizer_rows(optimizer: dict[str, Any], is_read: bool) -> dict[str, list[str]]:
+    if not is_read:
+        return {"optimizer": ["saved, but its settings are in a damaged file"]}
     return {
         "optimizer": [", ".join([*optimizer["kinds"], optimizer["format"] or "not distributed"])],
         "step": [", ".join(map(str, optimizer["steps"])) or "not recorded"],

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
 def _conclusion(report: Rollback, to: int | None) -> str:
     unchanged = f"Nothing {'else ' if report.finished else ''}was changed."
     if report.outcome == FIRST_LAUNCH:
-        return f"no save has finished yet, so this is a first launch. {unchanged}"
+        return f"it holds no finished save, so this is a first launch. {unchanged}"
     if report.outcome == NOTHING_WHOLE and to is not None:
         return f"iteration {to} is damaged. {unchanged}"
     if report.outcome == NOTHING_WHOLE:

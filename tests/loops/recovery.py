@@ -1,10 +1,12 @@
 """Launches that meet a damaged run, with and without the variable. Both loops inherit these."""
 
+import json
 import os
 import shutil
 
 import pytest
 from chosen_and_deleted import TRACKER, every, iterations, with_newer_saves
+from support import command
 
 from megatron_ckpt_fix.runtime.disk.torch_zip import archives
 
@@ -130,7 +132,9 @@ class Recovery:
 
     @more_runs
     @pytest.mark.parametrize("name", ["train_state.pt", "run_config.yaml"])
-    @pytest.mark.parametrize("change", [os.unlink, lambda path: os.truncate(path, 50)])
+    @pytest.mark.parametrize(
+        "change", [os.unlink, lambda path: os.truncate(path, path.stat().st_size // 2)]
+    )
     def test_bridges_own_files_count(self, loop, name, change):
         if not loop.is_bridge:
             pytest.skip("Megatron-LM resumes without them")
@@ -210,6 +214,19 @@ class Recovery:
         assert "loses 2 steps" in recovery_in(loop, "np")
         assert loop.is_exact(requeue(loop, "np-next", run, habit=None, **every(1)), "plain", 5)
         assert loop.runs.warnings("np-next") == []
+
+    @more_runs
+    def test_the_commands_find_a_non_persistent_folder_elsewhere(self, loop):
+        run, other = loop.runs.folder / "apart", loop.runs.folder / "apart-others"
+        options = every(1) | {"non_persistent_global_ckpt_dir": other}
+        loop.run("apart", load=run, **options)
+        flipping(SIXTH)(run)
+        twin = shutil.copytree(run, loop.runs.folder / "apart-twin")
+        for folder, expected in ((twin, twin / THIRD), (run, other / "iter_0000005")):
+            found = json.loads(command("rollback", folder, "--json").stdout)
+            assert found["checkpoint"] == str(expected)
+        assert loop.is_exact(requeue(loop, "apart-next", run, **options), "plain", 6)
+        assert loop.runs.warnings("apart-next") == []
 
     @more_runs
     def test_an_abandoned_non_persistent_checkpoint_is_passed_over(self, loop):

@@ -142,3 +142,10 @@ def test_no_ancestor_is_left(tmp_path):
     History(tmp_path, 2).spoil(2)
     found = report("check", tmp_path)
     assert found["ancestor"] is None and "No ancestor" in found["notes"][-1]
+
+
+def test_without_a_tracker_the_highest_number_is_not_suggested(tmp_path):
+    History(tmp_path, 2, 4)
+    (tmp_path / TRACKER).unlink()
+    line = refusal("check", tmp_path)
+    assert "`rollback` writes the tracker" in line and "iter_0000004" not in line

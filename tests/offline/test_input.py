@@ -58,7 +58,7 @@ def test_a_parent_through_links(tmp_path, typed):
 def test_trackers(tmp_path):
     save(tmp_path / "release")
     save(tmp_path / "iter_0000100")
-    assert f"such as {tmp_path / 'release'}" in refusal("check", tmp_path)
+    assert "holds iterations, but no latest_" in refusal("check", tmp_path)
     for text, words in (
         ("", "is empty"),
         ("x", "holds 'x'"),

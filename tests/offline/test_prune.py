@@ -291,3 +291,14 @@ class TestMeanwhile:
         Job(tmp_path).save(10, 20, 30, 40)
         after(monkeypatch, *MOMENTS[moment], meddle)
         assert pruned(tmp_path) == [10, 20, 40]
+
+
+@rare
+def test_another_runs_folder_is_not_taken_for_the_non_persistent_one(tmp_path):
+    for folder, iterations in (("a", (2, 4)), ("b", (6, 8))):
+        job = Job(tmp_path / folder)
+        for iteration in iterations:
+            job.save(iteration)
+    flags = "--non-persistent", tmp_path / "b", "--keep", 1, "--yes"
+    assert "of another run" in refusal("prune", tmp_path / "a", *flags)
+    assert (there(tmp_path / "a"), there(tmp_path / "b")) == ([2, 4], [6, 8])

@@ -143,6 +143,11 @@ def _without_config(folder: Path) -> CheckpointFixError:
     for pattern, kind in _OTHER_FORMATS.items():
         if any(re.fullmatch(pattern, name) for name in names):
             return _other_format(folder, kind)
+    if any(iteration_in(name) is not None for name in names):  # The highest may be abandoned.
+        return CheckpointFixError(
+            f"{folder} holds iterations, but no {TRACKER}. `megatron-ckpt-fix list` shows them, "
+            "`check --all` checks them, and `rollback` writes the tracker anew"
+        )
     inside = [name for name in names if os.path.exists(folder / name / CONFIG)]
     advice = f". Give a folder in it, such as {folder / inside[-1]}" if inside else ""
     return CheckpointFixError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...runtime.disk import ancestry
 from ...runtime.disk.ancestry import Record
 from ...runtime.disk.run_folder import BOTH_TRACKERS, TEXT_TRACKER, RunFolder
-from ...runtime.disk.saves import Save, is_trackable
+from ...runtime.disk.saves import Save, is_trackable, saves_in
 from ...runtime.disk.unfinished import was_begun
 from ...runtime.errors import CheckpointFixError
 from ...runtime.paths import (
@@ -29,7 +29,7 @@ def open_run(given: str, non_persistent: str | None = None) -> RunFolder:
     root = _home(given)
     if not root.exists():
         raise CheckpointFixError(f"{given} does not exist")
-    other = root / NON_PERSISTENT if non_persistent is None else _home(non_persistent)
+    other = _usual_other_home(root) if non_persistent is None else _home(non_persistent)
     if other.resolve() == (root / NON_PERSISTENT).resolve():
         other = root / NON_PERSISTENT
     for file in (home / name for home in (root, other) for name in BOTH_TRACKERS):
@@ -73,6 +73,20 @@ def find_record(folder: Path) -> Record | None:
     return min(records, key=lambda record: record.time)._replace(
         name=folder.name, has_optimizer=any(record.has_optimizer for record in records), files=()
     )
+
+
+def _usual_other_home(root: Path) -> Path:
+    """Each folder must name the other, since a copy of a run names the original's."""
+    other = _recorded_other_home(root)
+    return other if other and _recorded_other_home(other) == root else root / NON_PERSISTENT
+
+
+def _recorded_other_home(home: Path) -> Path | None:
+    record = ancestry.read_head(home)
+    if not record and os.access(home, os.R_OK):  # Its first save has no head.
+        record = next((save.record for save in reversed(saves_in(home)) if save.record), None)
+    is_named = record and record.other_home and "\0" not in record.other_home
+    return Path(os.path.realpath(home / record.other_home)) if record and is_named else None
 
 
 def _home(given: str) -> Path:

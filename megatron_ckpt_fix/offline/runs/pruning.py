@@ -54,6 +54,7 @@ def prune(
     open_run: Callable[[], RunFolder], keep: int, every: int | None, dry_run: bool, team: Team
 ) -> Pruning:
     found = survey(open_run(), team)
+    _require_one_run(found.run)
     result = Pruning(str(found.run.root), dry_run, problems=found.problems)
     if result.problems or not found.tip:
         result.problems = result.problems or [f"no tracker in {result.path} names a checkpoint"]
@@ -90,6 +91,19 @@ def prune(
             else:
                 result.remove.append(verdict._replace(reason=_why_removed(entry)))
     return result
+
+
+def _require_one_run(run: RunFolder) -> None:
+    """With a mistyped --non-persistent, each of two runs would seem to have replaced the other."""
+    records = (
+        [s.record for s in run.saves if s.record and s.folder.parent == h] for h in run.homes
+    )
+    branches = [{branch for record in each for branch in record.line} for each in records]
+    if run.homes[-1].parent != run.root and all(branches) and not set.intersection(*branches):
+        raise CheckpointFixError(
+            f"nothing was removed, since the saves in {run.homes[-1]} are of another run than "
+            f"those in {run.root}"
+        )
 
 
 def _verify(entry: Entry, team: Team, result: Pruning) -> None:

@@ -82,6 +82,7 @@ class _Attempt:
         if to is None and everywhere(lambda: is_first_launch(run)):
             report.outcome = FIRST_LAUNCH
             report.notes += [f"The save {save.folder} was cut off." for save in run.saves]
+            report.notes += [f"{head.folder} was saved once, and is gone." for head in run.heads]
             return report
         tip = everywhere(lambda: self._tip(is_needed=to is None))
         choice = self._choose(tip) if to is None else self._choose_by_number(to, tip)
@@ -90,6 +91,10 @@ class _Attempt:
         is_due = bool(report.problems) or not tip or choice.target != tip.save
         report.problems += [reason for _, reason in choice.damaged]
         report.notes += choice.notes
+        if to is None and disagreements(run):
+            report.notes.append(
+                "If you edited a tracker to go back, use `rollback --to N` instead."
+            )
         everywhere(self._require_unchanged)
         if not (target := choice.target):
             report.outcome, report.steps_lost = NOTHING_WHOLE, None

@@ -32,6 +32,9 @@ class Record(NamedTuple):
     unknown_to: int = -1  # Up to this iteration, it descends from saves without a record.
     has_optimizer: bool = False
     files: tuple[str, ...] = ()  # What the loop adds once the save is in place.
+    # Where non-persistent saves have a folder of their own: the path from this save's parent
+    # folder to that one, or from that one back.
+    other_home: str = ""
 
     @property
     def id(self) -> str:

@@ -71,9 +71,9 @@ def recovery_for(
 def has_untracked_saves(options: Any) -> bool:
     """Megatron-Bridge loads only if it sees a tracker."""
     load = options.load
-    if not (load and is_local(load) and _may_recover(load, options)):
+    homes = _note(load, options, True, None) if load and is_local(load) else []
+    if not (homes and _may_recover(load, options)):
         return False
-    homes = _note(load, options, True, None)
     if any(map(_has_tracker, homes)):  # Perhaps one that it cannot read.
         return True
     return not none_ever_finished([save for home in homes for save in saves_in(home)])

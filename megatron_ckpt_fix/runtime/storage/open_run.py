@@ -32,6 +32,15 @@ def root_of(home: Path) -> Path:
     return next((root for root, (others, _) in _of_loops.items() if home in others), usual)
 
 
+def other_home_of(home: Path) -> Path | None:
+    """For a run whose non-persistent checkpoints are not in the usual folder."""
+    root = root_of(home)
+    others = _of_loops[root][0] if root in _of_loops else []
+    if len(others) != 1 or others[0] == real(root / NON_PERSISTENT):
+        return None
+    return others[0] if home == root else root
+
+
 def non_persistent_folders(load: AnyPath | None, options: Any) -> list[str]:
     """`options` are Megatron-LM's arguments, or either loop's checkpoint settings."""
     if getattr(options, "non_persistent_ckpt_type", None) != "global":

@@ -21,7 +21,7 @@ from ..errors import CheckpointFixError
 from ..log import log_warning
 from ..paths import CONFIG, RUN_CONFIG, STAGING, TRAIN_STATE, AnyPath, is_local
 from ..trees import OF_MEGATRON, leaves
-from .open_run import open_run, real, root_of
+from .open_run import open_run, other_home_of, real, root_of
 
 
 class _Origin(NamedTuple):
@@ -129,6 +129,8 @@ def _next_record(folder: Path) -> Record:
     line[branch] = line.get(branch, 0) + 1
     now = max([time.time(), *(each.record.time + 0.001 for each in origins)])  # Clocks differ.
     record = Record(line, branch, now, folder.name)
+    if other := other_home_of(folder.parent):
+        record = record._replace(other_home=os.path.relpath(other, folder.parent))
     if not origins:
         return record
     parent = max(reversed(origins), key=lambda o: (o.folder.parent == folder.parent, o.is_resume))

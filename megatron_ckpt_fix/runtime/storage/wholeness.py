@@ -3,9 +3,10 @@
 import sys
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import collectives
+from ..disk import run_config
 from ..disk.checked_files import open_file
 from ..disk.index import file_sizes
 from ..disk.journal import finish_interrupted_save
@@ -88,14 +89,14 @@ def _check_loop_files(save: Save) -> None:
         read_step(save.folder / TRAIN_STATE)
     path, yaml = save.folder / RUN_CONFIG, sys.modules.get("yaml")  # A loop that reads it has that.
     if yaml and path.exists():
+        loader: Any = type("Loader", (yaml.SafeLoader,), {})
+        loader.add_constructor(None, lambda loader, node: None)  # For tags that it does not know.
         try:
-            node = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        except yaml.YAMLError as error:
+            text = path.read_bytes().decode()
+            config = yaml.load(text, loader)
+        except (yaml.YAMLError, ValueError) as error:
             raise Damaged(f"{path} is damaged: it is not YAML") from error
-        sections = [key.value for key, _ in node.value] if node and node.id == "mapping" else []
-        is_bridges = save.record and RUN_CONFIG in save.record.files
-        if not sections or (is_bridges and not ("checkpoint" in sections and "model" in sections)):
-            raise Damaged(f"{path} is damaged: it lacks the run's settings")
+        run_config.require_whole(path, text, config)
 
 
 def _verify_share(folder: Path) -> None:
