@@ -216,6 +216,23 @@ class Recovery:
         assert loop.runs.warnings("np-next") == []
 
     @more_runs
+    @pytest.mark.parametrize("name", [TRACKER, LATEST])
+    def test_one_lost_tracker_of_the_non_persistent_saves_loses_nothing(self, loop, name):
+        run = shutil.copytree(with_newer_saves(loop), loop.runs.folder / f"only-{name}-load")
+        for path in (run / THIRD, run / SIXTH):
+            shutil.rmtree(path)
+        for path in (*run.glob("latest_*"), run / "ckpt_head.json", run / "non_persistent" / name):
+            path.unlink(missing_ok=True)
+        assert loop.is_exact(requeue(loop, f"only-{name}", run, **every(1)), "plain", 6)
+
+    @more_runs
+    def test_a_fork_may_name_its_folders_otherwise(self, loop):
+        saved = loop.run("longer", habit="longer_folder_names", exit_interval=3)
+        assert (loop.runs.folder_of(saved) / "iter_00000003").is_dir()
+        label = requeue(loop, "longer-next", loop.runs.folder / saved, habit="longer_folder_names")
+        assert loop.is_exact(label, "plain", 4)
+
+    @more_runs
     def test_the_commands_find_a_non_persistent_folder_elsewhere(self, loop):
         run, other = loop.runs.folder / "apart", loop.runs.folder / "apart-others"
         options = every(1) | {"non_persistent_global_ckpt_dir": other}

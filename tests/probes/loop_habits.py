@@ -234,3 +234,13 @@ def recovering_with_read_errors(loop, file):
 
     if dist.get_rank() == dist.get_world_size() - 1:
         os.preadv = failing
+
+
+def longer_folder_names(loop):
+    import importlib
+
+    checkpointing = importlib.import_module(f"{loop.__package__}.checkpointing")
+    name = checkpointing.get_checkpoint_name
+    checkpointing.get_checkpoint_name = lambda *args, **kwargs: name(*args, **kwargs).replace(
+        "iter_", "iter_0"
+    )

@@ -49,7 +49,9 @@ def _choosing(module: str, options: str, given: str = "") -> Before:
         found = iteration, release, non_persistent_iteration, non_persistent_global_dir
         found = as_recovered(load_dir, found, {options}, checkpointing_context)
         iteration, release, non_persistent_iteration, non_persistent_global_dir = found
-        check_choice(load_dir, found, {options}, is_preview=rank0, is_bridge={module == BRIDGE})
+        check_choice(
+            load_dir, found, {options}, get_checkpoint_name, rank0, is_bridge={module == BRIDGE}
+        )
     """
     uses = "storage.attempt.as_recovered", "storage.loop_loads.check_choice"
     return Before(Place(module, "_load_base_checkpoint"), _CHOICE, code, uses, given=given)

@@ -33,8 +33,6 @@ def open_run(given: str, non_persistent: str | None = None) -> RunFolder:
     if other.resolve() == (root / NON_PERSISTENT).resolve():
         other = root / NON_PERSISTENT
     for file in (home / name for home in (root, other) for name in BOTH_TRACKERS):
-        if file.is_symlink() and not file.exists():
-            raise CheckpointFixError(f"{file} is a link to {os.readlink(file)}, which is not there")
         if file.exists() and not file.is_file():
             raise CheckpointFixError(f"{file} is not a file")
         limits.check_file_size(file, limits.TEXT_BYTES)

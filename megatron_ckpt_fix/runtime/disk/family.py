@@ -1,6 +1,8 @@
 """Which of a run's saves descend from which."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from . import ancestry
 from .ancestry import Record
@@ -46,11 +48,16 @@ class Family:
     def line_of(self, tip: Save) -> list[Save]:
         """It and its ancestors, as far as they are still there. The newest is first."""
         record = self.record_of(tip)
+        recorded = [(s.folder, s.record) for s in self.saves if s.record]
+        line = [(tip.folder, record), *(pair for pair in recorded if record.descends_from(pair[1]))]
+        # For one whose own record is damaged.
+        parents = {Path(os.path.normpath(folder / each.parent)) for folder, each in line}
 
         def is_ancestor(save: Save) -> bool:
             if save.record:
                 return record.descends_from(save.record)
-            return (save.iteration or 0) <= record.unknown_to
+            is_parent = save.folder in parents and not ancestry.is_overwritten(save.folder)
+            return is_parent or (save.iteration or 0) <= record.unknown_to
 
         own = [save for save in self.saves if save.folder == tip.folder]
         others = (save for save in self.saves if save not in own and not _is_above(save, tip))

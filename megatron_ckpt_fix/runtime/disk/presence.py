@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..errors import CheckpointFixError, Damaged
 from ..paths import TEMPORARY
+from . import ancestry
 from .saves import Save
 
 
@@ -26,6 +27,11 @@ def require_present(save: Save) -> None:
 
 def none_ever_finished(saves: Sequence[Save]) -> bool:
     """For a run without a tracker: whether all that it holds is its first save, cut off."""
+    heads = {home: ancestry.read_head(home) for home in {save.folder.parent for save in saves}}
+    tracked_once = {home / head.name for home, head in heads.items() if head}
+    emptied = [save for save in saves if save.folder.is_dir() and not os.listdir(save.folder)]
+    if len(emptied) > 1 or any(save.folder in tracked_once for save in saves):
+        return False  # As after a purge of old files.
     left = [save for save in saves if not is_only_begun(save)]
     return not left or (len(left) == 1 and bool(_lacking(left[0])) and _is_first(left[0]))
 

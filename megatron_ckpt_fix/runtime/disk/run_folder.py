@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import CheckpointFixError, Damaged, is_proven_damage
-from ..paths import LATEST_TRAIN_STATE, NON_PERSISTENT, TRACKER, is_plain_name
+from ..paths import LATEST_TRAIN_STATE, NON_PERSISTENT, TRACKER, TRAIN_STATE, is_plain_name
 from . import ancestry
 from .family import Family
 from .presence import is_only_begun
@@ -71,10 +71,17 @@ class RunFolder(Family):
             save = later
         if not save:
             return None
-        home = save.folder.parent
-        if not any(os.path.lexists(home / name) for name in self._read_by_loop):
-            problems.append(f"{home / TRACKER} is missing")
+        problems += [f"{file} is missing" for file in self._missing_trackers(save)[:1]]
         return Tip(save, "; ".join(problems))
+
+    def _missing_trackers(self, save: Save) -> list[Path]:
+        """Those without which a loop would not find it."""
+        home, needed = save.folder.parent, [TRACKER]
+        if home == self.root and any((home / name).exists() for name in self._read_by_loop):
+            return []
+        # Of a non-persistent one, Megatron-LM reads only the text and Bridge only the other.
+        needed += [LATEST_TRAIN_STATE] if os.path.exists(save.folder / TRAIN_STATE) else []
+        return [home / name for name in needed if not (home / name).exists()]
 
     def _overtaking(self, chosen: Save) -> Save | None:
         """A later save in another home, which the loop's choice by number would pass over."""
@@ -124,6 +131,9 @@ class RunFolder(Family):
 
     def _read_tracker(self, file: Path, read_step: ReadStep) -> None:
         if not file.exists():
+            if file.is_symlink():
+                target = os.readlink(file)
+                raise CheckpointFixError(f"{file} is a link to {target}, which is not there")
             return
         try:
             step = parse_tracker(file) if file.name == TRACKER else read_step(file)

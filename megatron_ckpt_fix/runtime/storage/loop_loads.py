@@ -113,10 +113,14 @@ def check_choice(
     load: AnyPath | None,
     found: tuple[int, bool, int, Any],
     options: Any,
+    name_of: Callable[..., str],
     is_preview: bool,
     is_bridge: bool,
 ) -> None:
-    """For what the loop has made of its trackers, which `as_recovered` describes."""
+    """For what the loop has made of its trackers, which `as_recovered` describes.
+
+    `name_of` is the loop's own, since a fork may name its folders otherwise.
+    """
     iteration, release, non_persistent, other_home = found
     if getattr(options, "ckpt_step", None) or not (load and is_local(load)):
         return
@@ -127,7 +131,8 @@ def check_choice(
         home, iteration, release = other_home, non_persistent, False
     if iteration < 0:
         return
-    folder = real(home) / ("release" if release else f"iter_{iteration:07}")
+    whole_folder = {} if is_bridge else {"return_base_dir": True}
+    folder = Path(name_of(str(real(home)), iteration, release, **whole_folder))
     if flaw := _absence(folder, is_bridge):
         error = Damaged(f"the tracker in {home} names {folder}, which {flaw}")
         with naming_alternative(folder.parent, folder, fix=None):

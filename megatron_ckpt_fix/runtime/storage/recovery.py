@@ -34,7 +34,7 @@ class Recovery:
         self._attempt = Attempt(homes)
         self._run: RunFolder  # On rank 0.
         self._tip: Tip | None = None
-        self._needs_optimizer = False
+        self._needs_optimizer = self._has_recovered = False
         self._local_damage = ""
 
     def load(self, load: Callable[[], _Result]) -> _Result:
@@ -52,6 +52,7 @@ class Recovery:
         self._tip, outline = broadcast_from_rank_0(self._look_at_tip)
         if not (tip := self._tip):
             return
+        self._choose(tip.save)  # So that the loop loads the very one that was looked at.
         if self._takes_local(tip.save) and not tip.problem:
             return
         self._needs_optimizer = bool(outline and outline.has_optimizer)
@@ -92,10 +93,10 @@ class Recovery:
             if not proofs or not self._tip or attempt.skips_local:
                 return False
             self._local_damage, attempt.skips_local = proofs[0].partition(". ")[0], True
-            attempt.chosen = None
+            self._has_recovered = False
             self._prepare()
             return True
-        if attempt.chosen or not self._tip:  # What was chosen has been verified.
+        if self._has_recovered or not self._tip:  # What was chosen has been verified.
             return False
         try:
             damage = all_gather_damage(self._tip.save)
@@ -125,7 +126,12 @@ class Recovery:
                 f"have changed, so this job cannot go on from it. {outcome}. Launch it again"
             )
         self._warn(problems, target, outcome, is_known)
-        self._attempt.chosen = None if target.iteration is None else target
+        self._choose(target)
+        self._has_recovered = True
+
+    def _choose(self, save: Save) -> None:
+        is_release = save.iteration is None  # Only a tracker can name that.
+        self._attempt.chosen = None if is_release else save
 
     def _newest_whole(self, tip: Tip, damaged: dict[Path, str]) -> Save | None:
         """Adds those that it proves damaged on the way."""

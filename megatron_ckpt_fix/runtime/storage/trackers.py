@@ -11,8 +11,9 @@ from ..disk.presence import none_ever_finished
 from ..disk.saves import saves_in
 from ..disk.tracker import parse_tracker
 from ..disk.unfinished import names_in_folder
-from ..log import log_warning, warn
+from ..log import log_note, log_warning, warn
 from ..paths import CONFIG, STAGING, TRACKER, AnyPath, is_local
+from . import attempt
 from .last_good import naming_alternative, refuse_unfinished, way_back
 
 _LOADED_WITHOUT_TRACKER = {"non_persistent", "config.json"}  # The second is Hugging Face's.
@@ -60,3 +61,5 @@ def _warn_of_untracked(folder: Path, newest: str, outcome: str) -> None:
     elif not settings.recovers():
         advice = way_back(folder) if rank() == 0 else "Rank 0 names the checkpoint to go on from"
         warn(f"{problem}, and saves over the run. {advice}", kinds.FRESH_START)
+    elif not attempt.current():  # Megatron-Bridge asks before its load begins.
+        log_note(f"{problem}, unless a recovery follows")

@@ -66,7 +66,7 @@ def _outline(save: Save) -> Outline:
     _check_loop_files(save)
     has_optimizer = save.record.has_optimizer if save.record else None
     if ranks := sorted(folder.glob("mp_rank_*")):
-        if lacking := next((each for each in ranks if not any(each.iterdir())), None):
+        if lacking := next((each for each in ranks if not (each / _LEGACY_MODEL).exists()), None):
             raise Damaged(f"{lacking / _LEGACY_MODEL} is missing")
         return Outline("", has_optimizer)
     if not (folder / CONFIG).exists():

@@ -26,7 +26,7 @@ def opened(root):
     return RunFolder(root, lambda path: int(path.read_text()))
 
 
-def save(home, iteration, parent=None, branch="a", by_stock=False, **fields):
+def save(home, iteration, parent=None, branch="a", by_stock=False, parent_path="", **fields):
     folder, now = home / f"iter_{iteration:07}", float(next(CLOCK))
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("metadata.json", "train_state.pt"):
@@ -38,7 +38,9 @@ def save(home, iteration, parent=None, branch="a", by_stock=False, **fields):
         return Record({}, unknown_to=iteration)
     parent = parent or Record({})
     line = parent.line | {branch: parent.line.get(branch, 0) + 1}
-    record = Record(line, branch, now, folder.name, unknown_to=parent.unknown_to, **fields)
+    record = Record(
+        line, branch, now, folder.name, parent_path, unknown_to=parent.unknown_to, **fields
+    )
     ancestry.write(folder, record)
     ancestry.write_head(home, record)
     return record
@@ -169,9 +171,40 @@ def test_only_a_first_save_that_was_cut_off_is_no_run(tmp_path):
     (tmp_path / "iter_0000002/.ckpt-fix.staging-0").mkdir(parents=True)
     assert none_ever_finished(opened(tmp_path).saves)
     first = save(tmp_path, 2, files=("run_config.yaml",))
+    (tmp_path / HEAD).unlink()  # It is written only beside a tracker.
     assert none_ever_finished(opened(tmp_path).saves)
     save(tmp_path, 4, first, files=("run_config.yaml",))
+    (tmp_path / HEAD).unlink()
     assert not none_ever_finished(opened(tmp_path).saves)
+
+
+def test_a_purged_run_is_no_first_launch(tmp_path):
+    save(tmp_path, 2)
+    shutil.rmtree(tmp_path / "iter_0000002")
+    (tmp_path / "iter_0000002").mkdir()
+    assert not none_ever_finished(opened(tmp_path).saves)
+    (tmp_path / HEAD).unlink()
+    (tmp_path / "iter_0000004").mkdir()
+    assert not none_ever_finished(opened(tmp_path).saves)
+
+
+@pytest.mark.parametrize("name", [TRACKER, LATEST_TRAIN_STATE])
+def test_a_non_persistent_save_needs_both_trackers(tmp_path, name):
+    save(tmp_path / "non_persistent", 2)
+    (tracker := tmp_path / "non_persistent" / name).unlink()
+    assert opened(tmp_path).tip().problem == f"{tracker} is missing"
+    tracker.symlink_to("unmounted")
+    with pytest.raises(CheckpointFixError, match="is a link to unmounted"):
+        opened(tmp_path)
+
+
+def test_a_parent_counts_although_its_record_is_damaged(tmp_path):
+    save(tmp_path, 6, save(tmp_path, 4), parent_path="../iter_0000004")
+    save(tmp_path / "elsewhere", 5)
+    (tmp_path / "elsewhere/iter_0000005").rename(tmp_path / "iter_0000005")
+    for iteration in (4, 5):
+        (tmp_path / f"iter_{iteration:07}" / ANCESTRY).write_text("garbled")
+    assert line(tmp_path) == [6, 4]
 
 
 def test_a_link_that_leads_nowhere_proves_nothing(branched):
