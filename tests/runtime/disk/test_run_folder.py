@@ -236,3 +236,12 @@ def test_a_garbled_record_counts_as_none(tmp_path_factory, data):
     (folder / ANCESTRY).write_bytes(content)
     found = ancestry.read(folder)
     assert found is None or (found == ancestry.read_head(SAMPLE) and json.loads(content))
+
+
+@pytest.mark.parametrize("lost", [TRACKER, LATEST_TRAIN_STATE])
+def test_no_tracker_stands_in_for_the_other_among_non_persistent_saves(tmp_path, lost):
+    save(tmp_path / "non_persistent", 4, save(tmp_path, 3))
+    (tmp_path / lost).unlink()
+    assert not opened(tmp_path).tip().problem
+    (tmp_path / "non_persistent" / lost).unlink()
+    assert opened(tmp_path).tip().problem == f"{tmp_path / 'non_persistent' / lost} is missing"
