@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from .. import kinds, log
 from ..collectives import all_gather_nonempty, broadcast_from_rank_0
+from ..disk.journal import finish_interrupted_save, read_journal
 from ..disk.presence import none_ever_finished
 from ..disk.rollback import can_roll_back, roll_back
 from ..disk.run_folder import RunFolder, Tip
@@ -78,6 +79,8 @@ class Recovery:
         tip = run.tip()
         if not tip:
             raise self._nothing_left(list(run.garbled.values()))
+        if _has_just_been_finished(tip.save):  # Only now is its record in place.
+            return self._look_at_tip()
         try:
             outline = look_at(tip.save)
         except (CheckpointFixError, OSError):  # The load raises it too, if it matters.
@@ -187,3 +190,11 @@ class Recovery:
             f"{self._root}, and has changed nothing. Restore one from a backup, or see what is "
             f"there with `megatron-ckpt-fix list {self._root}`"
         )
+
+
+def _has_just_been_finished(save: Save) -> bool:
+    with contextlib.suppress(CheckpointFixError, OSError):  # `look_at` meets that again.
+        if read_journal(save.folder):
+            finish_interrupted_save(save.folder)
+            return not read_journal(save.folder)
+    return False

@@ -114,7 +114,7 @@ def test_damage_is_refused_by_name_or_changes_nothing(campaign):
         if case["writer"] == "stock" and case["kind"] == "foreign":
             continue  # Only the sidecar can tell.
         if outcome == "new":
-            holds_state = file.name not in ("metadata.json", "ckpt_fix.json")
+            holds_state = file.name not in ("metadata.json", "ckpt_fix.json", "ckpt_ancestry.json")
             assert not (holds_state and case["kind"] in ("missing", "truncated", "all zeroed")), (
                 case
             )
