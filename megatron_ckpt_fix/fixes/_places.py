@@ -1,6 +1,8 @@
 """Parts of Megatron that several fixes edit."""
 
-from ..engine.fix import Marker, Place
+from collections.abc import Callable
+
+from ..engine.fix import Change, Edit, Marker, Place
 
 COMMON_STRATEGY = "megatron.core.dist_checkpointing.strategies.common"
 OPTIMIZER = "megatron.core.optimizer.optimizer"
@@ -65,3 +67,20 @@ def without_format(name: str) -> Marker:
 
 
 NO_BUCKET_FORMAT = without_format("dp_reshardable")
+
+
+def in_bridges_setup(change: Callable[[Place, str, str], Change]) -> tuple[Edit, Edit]:
+    """Where it decides whether to load. `change` takes the flag that says so, and its value."""
+    setup = Place("megatron.bridge.training.setup", "setup")
+    decider = Place(setup.module, "_should_load_checkpoint")  # From 0.6.2 on.
+    found, flag = "has_global_non_persistent_checkpoint", "should_load_checkpoint"
+    return (
+        Edit.of(
+            change(decider, found, "..."),
+            change(setup, flag, "... or ... or has_local_checkpoint"),
+        ),
+        Edit.of(
+            change(setup, flag, "... and checkpoint_exists(...)"),  # PEFT
+            unless=Marker(decider, f"{found} = ..."),
+        ),
+    )

@@ -1,13 +1,10 @@
 from ...engine.fix import After, Before, Edit, Fix, Marker, Place
-from .._places import BRIDGE, LM
+from .._places import BRIDGE, LM, in_bridges_setup
 
 _RECOVERING = "storage.loop_loads.recovery_for", "storage.loop_loads.this_call"
 _CHOSEN = "storage.attempt.is_recovered", "storage.attempt.recovered_iteration"
 _LM_LOAD, _BRIDGE_LOAD = Place(LM, "load_checkpoint"), Place(BRIDGE, "load_checkpoint")
 _RESOLVER = Place(LM, "_resolve_load_iteration")  # From 0.21.0 on.
-_SETUP = Place("megatron.bridge.training.setup", "setup")
-_DECIDER = Place(_SETUP.module, "_should_load_checkpoint")  # From 0.6.2 on.
-_FOUND = "has_global_non_persistent_checkpoint"
 _BRIDGES_FOLDERS = "_get_global_non_persistent_checkpoint_dirs"  # From 0.6.2 on.
 _CHOICE = "if non_persistent_iteration != -1: ..."
 
@@ -150,13 +147,6 @@ FIX = Fix(
         ),
         Edit.of(_choosing(BRIDGE, "ckpt_cfg")),
         Edit.of(_no_fallback(_BRIDGE_LOAD)),
-        Edit.of(
-            _loading(_DECIDER, _FOUND, "..."),
-            _loading(_SETUP, "should_load_checkpoint", "... or ... or has_local_checkpoint"),
-        ),
-        Edit.of(
-            _loading(_SETUP, "should_load_checkpoint", "... and checkpoint_exists(...)"),  # PEFT
-            unless=Marker(_DECIDER, f"{_FOUND} = ..."),
-        ),
+        *in_bridges_setup(_loading),
     ),
 )

@@ -1,11 +1,8 @@
-from ...engine.fix import After, Edit, Fix, Marker, Place
-from .._places import BRIDGE, LM
+from ...engine.fix import After, Edit, Fix, Place
+from .._places import BRIDGE, LM, in_bridges_setup
 
 _USES = ("storage.chosen_step.resumes_without_tracker",)
 _LOCALLY = ("storage.chosen_step.resumes_locally",)
-_SETUP = Place("megatron.bridge.training.setup", "setup")
-_DECIDER = Place(_SETUP.module, "_should_load_checkpoint")  # From 0.6.2 on.
-_FOUND = "has_global_non_persistent_checkpoint"
 
 
 def _no_fallback(place: Place, options: str) -> After:
@@ -66,13 +63,6 @@ FIX = Fix(
             _local(LM, "args"),
         ),
         Edit.of(_local(BRIDGE, "cfg.checkpoint")),
-        Edit.of(
-            _loading(_DECIDER, _FOUND, "..."),
-            _loading(_SETUP, "should_load_checkpoint", "... or ... or has_local_checkpoint"),
-        ),
-        Edit.of(
-            _loading(_SETUP, "should_load_checkpoint", "... and checkpoint_exists(...)"),  # PEFT
-            unless=Marker(_DECIDER, f"{_FOUND} = ..."),
-        ),
+        *in_bridges_setup(_loading),
     ),
 )
