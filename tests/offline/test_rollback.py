@@ -198,6 +198,17 @@ def test_trackers_are_put_in_order(tmp_path, trouble):
     assert gone_to(tmp_path) == 4 and history.tracked() == {4}
 
 
+@pytest.mark.parametrize(("persistent", "outcome"), [(6, "unchanged"), (3, "rolled-back")])
+def test_trackers_that_disagree_count_only_if_one_could_win(tmp_path, persistent, outcome):
+    history = History(tmp_path, style="bridge")
+    for iteration, home in sorted([(2, OTHER), (4, OTHER), (persistent, "")]):
+        history.save(iteration, home)
+    (tmp_path / OTHER / TRACKER).write_text("2")  # As a kill in a rollback leaves it.
+    found = report("rollback", tmp_path)
+    assert (found["outcome"], found["iteration"]) == (outcome, max(persistent, 4))
+    assert unchanged(tmp_path)["outcome"] == "unchanged"
+
+
 @rare
 def test_a_train_state_that_an_earlier_loop_left_does_not_win(tmp_path):
     History(tmp_path, 2, style="bridge")

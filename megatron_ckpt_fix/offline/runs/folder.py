@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...runtime.disk import ancestry
 from ...runtime.disk.ancestry import Record
+from ...runtime.disk.rollback import loses_to
 from ...runtime.disk.run_folder import BOTH_TRACKERS, TEXT_TRACKER, RunFolder
 from ...runtime.disk.saves import Save, is_trackable, saves_in
 from ...runtime.disk.unfinished import was_begun
@@ -43,9 +44,16 @@ def open_run(given: str, non_persistent: str | None = None) -> RunFolder:
     return run
 
 
-def disagreements(run: RunFolder) -> list[str]:
-    """As a kill between the writes of a folder's two trackers leaves them."""
-    pairs = ([home / name for name in BOTH_TRACKERS] for home in run.homes)
+def disagreements(run: RunFolder, tip: Save | None = None) -> list[str]:
+    """As a kill between the writes of a folder's two trackers leaves them.
+
+    With a `tip`, another folder's do not count if both lose to it.
+    """
+    pairs = (
+        [home / name for name in BOTH_TRACKERS]
+        for home in run.homes
+        if not (tip and home != tip.folder.parent and loses_to(run, home, tip))
+    )
     return [
         f"{first} names {run.named[first].name}, but {second.name} names {run.named[second].name}"
         for first, second in pairs

@@ -87,11 +87,12 @@ class _Attempt:
         tip = everywhere(lambda: self._tip(is_needed=to is None))
         choice = self._choose(tip) if to is None else self._choose_by_number(to, tip)
         disorder = [tip.problem] if tip else list(run.garbled.values())
-        report.problems = [*filter(None, disorder), *disagreements(run)]
+        split = disagreements(run, tip.save if tip else None)
+        report.problems = [*filter(None, disorder), *split]
         is_due = bool(report.problems) or not tip or choice.target != tip.save
         report.problems += [reason for _, reason in choice.damaged]
         report.notes += choice.notes
-        if to is None and disagreements(run):
+        if to is None and split:
             report.notes.append(
                 "If you edited a tracker to go back, use `rollback --to N` instead."
             )

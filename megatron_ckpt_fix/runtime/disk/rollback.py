@@ -41,7 +41,7 @@ def roll_back(run: RunFolder, target: Save, damaged: Collection[Path] = ()) -> d
         if save.folder not in damaged and (save.iteration or 0) < (target.iteration or 0)
     ]
     for other in (each for each in run.homes if each != home):
-        if not _is_harmless(run, other, target, damaged):
+        if not loses_to(run, other, target, damaged):
             _point(other, next((s for s in earlier if s.folder.parent == other), None))
     return renamed
 
@@ -51,7 +51,7 @@ def _make_head(run: RunFolder, save: Save, now: float) -> None:
     ancestry.write_head(save.folder.parent, record)
 
 
-def _is_harmless(run: RunFolder, home: Path, target: Save, damaged: Collection[Path]) -> bool:
+def loses_to(run: RunFolder, home: Path, target: Save, damaged: Collection[Path] = ()) -> bool:
     """Whether the trackers there can be read, and lose to the target's."""
     files = [home / name for name in BOTH_TRACKERS]
     named = [run.save_at(run.named[file]) for file in files if file in run.named]
