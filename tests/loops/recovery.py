@@ -6,11 +6,10 @@ import shutil
 
 import pytest
 from chosen_and_deleted import TRACKER, every, iterations, with_newer_saves
+from interruption import interrupt
 from support import command
 
-from megatron_ckpt_fix.runtime.disk import journal
 from megatron_ckpt_fix.runtime.disk.torch_zip import archives
-from megatron_ckpt_fix.runtime.paths import STAGING
 
 FIX, LATEST = "requeue-fails-again", "latest_train_state.pt"
 THIRD, SIXTH = "iter_0000003", "iter_0000006"
@@ -161,13 +160,7 @@ class Recovery:
     @more_runs
     def test_a_save_cut_off_after_its_commit_keeps_its_ancestry(self, loop):
         run = copy(loop, loop.run("to-3", exit_interval=3), "journal", TRACKERS_SPOILED["missing"])
-        staging, names = run / THIRD / f"{STAGING}0", ["ckpt_ancestry.json", "metadata.json"]
-        saved = sorted(file.name for file in (run / THIRD).iterdir() if file.is_file())
-        staging.mkdir()
-        for name in names:
-            (run / THIRD / name).rename(staging / name)
-        interrupted = {journal._KEY: 1, "staging": staging.name, "files": saved}
-        (run / THIRD / "metadata.json").write_text(json.dumps(interrupted))
+        interrupt(run / THIRD)
         assert loop.is_exact(requeue(loop, "journal", run), "plain", 4)
         assert "unknown" not in recovery_in(loop, "journal")
 

@@ -2,15 +2,14 @@
 
 import argparse
 import itertools
-import json
 import os
 import shutil
 
 import torch
 from states import common, flip, save, seal, tensors
 
-from megatron_ckpt_fix.runtime.disk import ancestry, journal
-from megatron_ckpt_fix.runtime.paths import LATEST_TRAIN_STATE, STAGING, TRACKER, TRAIN_STATE
+from megatron_ckpt_fix.runtime.disk import ancestry
+from megatron_ckpt_fix.runtime.paths import LATEST_TRAIN_STATE, TRACKER, TRAIN_STATE
 
 SHARD = "__1_0.distcp"
 _clock = itertools.count(1)
@@ -101,17 +100,6 @@ def _save_legacy(folder, state):
         rank.mkdir(parents=True)
         torch.save(state | {"args": sizes}, rank / "model_optim_rng.pt")
         torch.save({"exp_avg": torch.ones(4)}, rank / "distrib_optim.pt")
-
-
-def interrupt(folder):
-    """As if the job was killed just after it had committed the save."""
-    names, staging = sorted(os.listdir(folder)), folder / f"{STAGING}0"
-    staging.mkdir()
-    names = [name for name in names if name not in (TRAIN_STATE, "run_config.yaml")]
-    for name in names:
-        (folder / name).rename(staging / name)
-    text = json.dumps({journal._KEY: 1, "staging": staging.name, "files": names})
-    (folder / "metadata.json").write_text(text)
 
 
 def snapshot(root):

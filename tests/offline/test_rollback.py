@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 from commands import refusal, report, run
-from histories import SHARD, History, interrupt, snapshot
+from histories import SHARD, History, snapshot
+from interruption import interrupt
 from states import flip, stale, tensors
 from support import python
 from test_ranks import on_two_ranks
