@@ -1,5 +1,6 @@
 """The names of a checkpoint's files, and which paths are on a file system."""
 
+import fnmatch
 import functools
 import os
 import re
@@ -17,6 +18,7 @@ SIDECAR = "ckpt_fix.json"
 GUARD = "ckpt_guard.json"
 ANCESTRY = "ckpt_ancestry.json"
 SIDECARS = (SIDECAR, GUARD, ANCESTRY)
+LAYOUT_MAP = "ckpt_map.{}.json"  # One for each shard of each optimizer.
 TRAIN_STATE = "train_state.pt"
 RUN_CONFIG = "run_config.yaml"
 # In a run's folder:
@@ -27,6 +29,15 @@ NON_PERSISTENT = "non_persistent"
 SHARD = re.compile(r"__(\d+)_\d+\.distcp$")  # The number is the writing rank's.
 TEMPORARY = ".ckpt-fix."
 STAGING = f"{TEMPORARY}staging-"
+
+
+def is_layout_map(name: str) -> bool:
+    return fnmatch.fnmatchcase(name, LAYOUT_MAP.format("*"))
+
+
+def is_sidecar(name: str) -> bool:
+    """Whether it is one of the files that we add to a checkpoint."""
+    return name in SIDECARS or is_layout_map(name)
 
 
 def is_local(path: object) -> bool:

@@ -3,6 +3,8 @@
 from . import (
     ancestry_unrecorded,
     async_save_shares_host_tensors,
+    buckets_bound_to_layout,
+    buckets_unmapped,
     checkpoint_read_unchecked,
     ckpt_step_overruled,
     failed_load_exits_zero,
@@ -51,4 +53,6 @@ FIXES = (
     retention_removes_tracked.FIX,
     ancestry_unrecorded.FIX,
     requeue_fails_again.FIX,
+    buckets_unmapped.FIX,
+    buckets_bound_to_layout.FIX,
 )

@@ -1,10 +1,12 @@
 """The folder's files, by their names and sizes."""
 
 import hashlib
+import itertools
 import json
 import os
 from pathlib import Path
 
+from ...runtime.disk import layout_map
 from ...runtime.disk.checked_files import open_file
 from ...runtime.disk.index import check_file, furthest_ends
 from ...runtime.errors import CheckpointFixError, Damaged
@@ -17,10 +19,11 @@ from ...runtime.paths import (
     RUN_CONFIG,
     SHARD,
     SIDECAR,
-    SIDECARS,
     TEMPORARY,
     TRAIN_STATE,
+    is_layout_map,
     is_plain_name,
+    is_sidecar,
 )
 from ..workers import Team
 from .checkpoint import Checkpoint
@@ -66,11 +69,12 @@ def leftovers(checkpoint: Checkpoint) -> list[str]:
     """What an older or a killed save has left in the folder."""
     used = {item.file for item in checkpoint.items}
     if checkpoint.stored.sidecar:
-        used.add(SIDECAR)
+        used.update([SIDECAR, *layout_map.names_in(checkpoint.stored)])
     return [
         name
         for name in sorted(set(os.listdir(checkpoint.folder)) - used)
         if name in (COMMON, SIDECAR)
+        or is_layout_map(name)
         or name.startswith(TEMPORARY)
         # A writer with nothing to write leaves an empty file.
         or (SHARD.match(name) and (checkpoint.folder / name).lstat().st_size)
@@ -80,9 +84,9 @@ def leftovers(checkpoint: Checkpoint) -> list[str]:
 def companions(checkpoint: Checkpoint) -> dict[str, Path]:
     """The files that the framework or the user has put beside the checkpoint's own."""
     top, found = checkpoint.folder, {}
-    own = {CONFIG, INDEX, MANIFEST, *SIDECARS, *leftovers(checkpoint)}
+    own = {CONFIG, INDEX, MANIFEST, *leftovers(checkpoint)}
     own.update(item.file for item in checkpoint.items)
-    for name in sorted(set(os.listdir(top)) - own):
+    for name in itertools.filterfalse(is_sidecar, sorted(set(os.listdir(top)) - own)):
         for path in (top / name).rglob("*") if (top / name).is_dir() else [top / name]:
             if path.is_file() and not SHARD.match(name):
                 found[str(path.relative_to(top))] = path

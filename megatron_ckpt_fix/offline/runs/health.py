@@ -12,7 +12,7 @@ from ...runtime.disk.checked_files import CheckedFolder, check_config
 from ...runtime.disk.index import check_file, furthest_ends
 from ...runtime.disk.saves import Save
 from ...runtime.errors import CheckpointFixError, Damaged, is_proven_damage
-from ...runtime.paths import CONFIG, INDEX, MANIFEST, RUN_CONFIG, SIDECARS, TEMPORARY, TRAIN_STATE
+from ...runtime.paths import CONFIG, INDEX, MANIFEST, RUN_CONFIG, TEMPORARY, TRAIN_STATE, is_sidecar
 from ..reader import keys
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint, OpenedChunk
@@ -131,8 +131,8 @@ def _require_known_format(folder: Path) -> None:
     except CheckpointFixError as error:
         if type(error) is not CheckpointFixError or os.path.lexists(folder / CONFIG):
             raise
-        names = set(os.listdir(folder)) - {*SIDECARS, TRAIN_STATE, RUN_CONFIG, MANIFEST}
-        if all(name.startswith(TEMPORARY) for name in names):
+        names = set(os.listdir(folder)) - {TRAIN_STATE, RUN_CONFIG, MANIFEST}
+        if all(name.startswith(TEMPORARY) or is_sidecar(name) for name in names):
             raise Damaged(f"{folder} is an unfinished save: it holds no weights") from None
         raise OtherFormat(f"{folder} is in no format that we know") from None
 

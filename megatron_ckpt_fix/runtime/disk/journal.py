@@ -18,11 +18,11 @@ from ..paths import (
     CONFIG,
     MANIFEST,
     SHARD,
-    SIDECARS,
     STAGING,
     AnyPath,
     is_local,
     is_plain_name,
+    is_sidecar,
 )
 from .durable import replacing, sync
 from .permissions import is_read_only
@@ -110,7 +110,7 @@ def _move(folder: Path, journal: Journal) -> None:
             with contextlib.suppress(FileNotFoundError):  # It has been moved already.
                 os.replace(staging / name, folder / name)
     for name in set(os.listdir(folder)) - set(journal.files):
-        if name in SIDECARS:  # They would contradict the new files.
+        if is_sidecar(name):  # They would contradict the new files.
             (folder / name).unlink(missing_ok=True)
         elif name in (COMMON, MANIFEST) or SHARD.match(name):
             remove_outdated(folder / name)

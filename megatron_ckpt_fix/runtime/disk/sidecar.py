@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Damaged, PerhapsNewer, require_version
-from ..paths import CONFIG, INDEX, SIDECAR
+from ..paths import CONFIG, INDEX, SIDECAR, is_layout_map
 from .durable import replacing
 from .pytorch_format import WEIGHTS, safetensors_header
 from .torch_zip import archives
@@ -82,7 +82,7 @@ def is_expected(folder: Path) -> bool:
 def describe(path: Path) -> Entry:
     """Of a shard, this reads only each item's directory."""
     size = path.stat().st_size
-    if path.name in (CONFIG, INDEX):
+    if path.name in (CONFIG, INDEX) or is_layout_map(path.name):
         return _entry(size, [zlib.crc32(path.read_bytes())])
     with open(path, "rb", buffering=0) as file:
         if path.name == WEIGHTS:  # Its header holds each tensor's CRC.

@@ -83,6 +83,15 @@ class Archive:
             block = memoryview(bytearray(min(_BLOCK, size)))
             self._read(name, (block[:left] for left in range(size, 0, -_BLOCK)))
 
+    def stream(self, name: str, block: memoryview) -> Iterator[memoryview]:
+        """The record, as much at a time as `block` holds. A bad CRC is raised after the last."""
+        at, crc = self.position_of(name), 0
+        for left in range(self.size_of(name), 0, -len(block)):
+            self._fill(at, block[:left])
+            at, crc = at + len(block), zlib.crc32(block[:left], crc)
+            yield block[:left]
+        self.check_crc(name, crc)
+
     def storages(self) -> list[str]:
         return [name for name in self.records if name.startswith("data/")]
 
@@ -152,6 +161,11 @@ class HeldArchive(Archive):
 
     def verify(self, names: Iterable[str] | None = None) -> None:
         super().verify(set(self.records if names is None else names) - self._checked)
+
+    def stream(self, name: str, block: memoryview) -> Iterator[memoryview]:
+        if name not in self._checked:
+            return super().stream(name, block)
+        return iter([self._view(self.position_of(name), self.size_of(name))])
 
     def _fetch(self, descriptor: int) -> None:
         left = self._content

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..collectives import failing_together
 from ..errors import CheckpointFixError, way_to_stock
+from ..group_kinds import closest_group
 from ..trees import KeyPath
 from .absences import NEW_OPTIMIZER, refusal
 from .chains import (
@@ -19,7 +20,7 @@ from .chains import (
     parts_in,
 )
 from .other_ranks import all_reduce_union
-from .param_groups import by_kind, closest_group, marks_of, saved_counterparts
+from .param_groups import by_kind, marks_of, saved_counterparts
 
 _SCALER = "grad_scaler"
 _Parts = dict[KeyPath, State]

@@ -9,6 +9,7 @@ import torch
 
 from .. import kinds
 from ..collectives import all_reduce_flags
+from ..group_kinds import setting_of
 from ..log import log_warning, warn
 from ..trees import OF_MEGATRON, KeyPath, leaves
 from .chains import (
@@ -23,7 +24,7 @@ from .chains import (
     parts_in,
 )
 from .other_ranks import all_reduce_union
-from .param_groups import by_kind, setting_of
+from .param_groups import by_kind
 
 _PER_PARAMETER = "common_step"  # For an optimizer that counts for each parameter, as torch's does.
 _LOST = (

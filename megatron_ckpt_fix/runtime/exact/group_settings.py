@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ..group_kinds import Group, setting_of
 from ..log import log_note
 from .absences import NEW_OPTIMIZER, refusal
-from .param_groups import Group, setting_of, was_saved
+from .param_groups import was_saved
 
 # Up to 0.18.2 these identify a group, and every group must have them.
 _NEUTRAL = {"wd_mult": 1.0, "lr_mult": 1.0, "is_expert_parallel": False, "is_decoupled_lr": False}

@@ -4,13 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 from .. import kinds
+from ..group_kinds import KIND, Group, kind_of, setting_of
 from ..log import warn
-from ..optimizer_view import plain
 
-Group = dict[str, Any]
-
-_EXPERT = "is_expert_parallel"
-_KIND = ("wd_mult", "lr_mult", _EXPERT, "is_decoupled_lr", "is_dsa_indexer")
 _BOUNDS = ("max_lr", "min_lr")
 _MARKS = (*_BOUNDS, "start_wd", "end_wd", "name")
 
@@ -30,31 +26,11 @@ def saved_counterparts(live: list[Group], saved: list[Group]) -> dict[int, Group
     return pairs
 
 
-def closest_group(live: Group, saved: list[Group]) -> Group | None:
-    """For a group that may have been in another optimizer of the chain. None if that is in doubt.
-
-    Without expert parallelism, the experts are in the groups of the dense parameters.
-    """
-
-    def likeness(other: Group) -> tuple[int, bool]:
-        equal = _settings(live).items() & _settings(other).items()
-        return len(equal), _kind(other) == _kind(live)
-
-    candidates = [each for each in saved if _family(each) == _family(live)]
-    best = max(candidates, key=likeness, default=None)
-    rivals = (each for each in candidates if best and likeness(each) == likeness(best))
-    return best if best and all(_settings(each) == _settings(best) for each in rivals) else None
-
-
 def by_kind(groups: list[Group]) -> dict[tuple[Any, ...], list[int]]:
     indices = defaultdict(list)
     for index, group in enumerate(groups):
-        indices[_kind(group)].append(index)
+        indices[kind_of(group)].append(index)
     return indices
-
-
-def setting_of(group: Group, key: str, default: Any = None) -> Any:
-    return group.get(key, group.get(f"pre_{key}", default))  # NeMo renames some.
 
 
 def was_saved(group: Group) -> bool:
@@ -64,7 +40,7 @@ def was_saved(group: Group) -> bool:
 
 def marks_of(group: Group) -> str:
     """What tells a group from the others, for a message."""
-    values = {key: setting_of(group, key) for key in (*_KIND, *_MARKS, "optimizer")}
+    values = {key: setting_of(group, key) for key in (*KIND, *_MARKS, "optimizer")}
     return ", ".join(f"{k} {v}" for k, v in values.items() if v is not None and v is not False)
 
 
@@ -111,18 +87,3 @@ def _in_order_of(live: list[Group], saved: list[Group]) -> list[Group]:
     if all(wanted.count(marks) == found.count(marks) == 1 for marks in wanted):
         return [saved[found.index(marks)] for marks in wanted]
     return saved
-
-
-def _kind(group: Group, keys: tuple[str, ...] = _KIND) -> tuple[Any, ...]:
-    return tuple(setting_of(group, key, False) for key in keys)  # Older checkpoints lack some.
-
-
-def _family(group: Group) -> tuple[Any, ...]:
-    """Adam's groups and Muon's can be of one kind."""
-    return *_kind(group, tuple(key for key in _KIND if key != _EXPERT)), "betas" in group
-
-
-def _settings(group: Group) -> dict[str, str]:
-    """Those that tell one group from another, and do not move as the job trains."""
-    moving = "step", "lr", "weight_decay", _EXPERT, f"pre_{_EXPERT}"
-    return {name: repr(value) for name, value in plain(group).items() if name not in moving}

@@ -96,7 +96,7 @@ class CheckedReader(FileSystemReader):
                 self._context.stored.cache_index = self._cache_metadata
                 self._index = copy.copy(self._context.stored.index)
         except CheckpointFixError as error:
-            raise _as_torchs(error, error) from error.__cause__
+            raise as_torchs(error, error) from error.__cause__
 
     def _read(self, plan: Any, planner: Any) -> None:
         stored, watch = self._context.stored, self._context.watch
@@ -135,6 +135,11 @@ def load_begun(
         with _setting(_current, context):
             yield
     _begun.set(context)
+
+
+def begun_context() -> LoadContext | None:
+    """That of the load whose common state has been read. An object store has none."""
+    return _begun.get()
 
 
 def load_continued() -> contextlib.AbstractContextManager[None]:
@@ -212,7 +217,7 @@ def read_common_item(checkpoint: AnyPath, key: str, cache_metadata: bool = False
             context.watch.note([str(place.relative_path)])
             (values,) = [_load_object(key, item) for _, item in stored.items([wanted])]
     except CheckpointFixError as error:
-        raise _as_torchs(error) from error.__cause__
+        raise as_torchs(error) from error.__cause__
     return values[0]
 
 
@@ -249,7 +254,7 @@ def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None
         variable.reset(token)
 
 
-def _as_torchs(error: CheckpointFixError, *others: object) -> CheckpointFixError:
+def as_torchs(error: CheckpointFixError, *others: object) -> CheckpointFixError:
     """torch raises this for whatever fails in its `load`."""
     failures: Any = {rank(): (error, traceback.StackSummary())}
     return typed_like(error, CheckpointException("", failures), *others)

@@ -31,10 +31,11 @@ class _Fetch(NamedTuple):
 
 
 def read_ahead(
-    stored: IndexedFolder, places: Mapping[Any, Any]
+    stored: IndexedFolder, places: Mapping[Any, Any], most_bytes: int | None = None
 ) -> Generator[tuple[Any, Archive], None, None]:
     """Each key's archive, in the order of the files. It is valid until the next is taken."""
     waiting = deque(sorted(places, key=lambda k: (str(places[k].relative_path), places[k].offset)))
+    budget = MOST_BYTES if most_bytes is None else min(most_bytes, MOST_BYTES)
     window: deque[_Fetch] = deque()
     files: dict[str, CheckedFile] = {}
     spare = _NO_MEMORY  # That of the last item. Fresh pages cost more than the CRC does.
@@ -43,10 +44,10 @@ def read_ahead(
         while waiting or window:
             while waiting and len(window) < MOST_ITEMS:
                 place = places[waiting[0]]
-                size = place.length if 0 < place.length <= MOST_BYTES // 2 else 0
+                size = place.length if 0 < place.length <= budget // 2 else 0
                 if not size <= len(spare) <= 4 * size:
                     spare = _NO_MEMORY
-                if sum(len(each.memory) for each in window) + max(size, len(spare)) > MOST_BYTES:
+                if sum(len(each.memory) for each in window) + max(size, len(spare)) > budget:
                     break
                 if (name := str(place.relative_path)) not in files:
                     files[name] = stored.open(name)

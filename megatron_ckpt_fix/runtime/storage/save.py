@@ -25,9 +25,9 @@ from ..paths import (
     INDEX,
     MANIFEST,
     SHARD,
-    SIDECARS,
     STAGING,
     is_local,
+    is_sidecar,
     storage_client,
 )
 from .leftovers import clear_leftovers, discarding_on_error
@@ -141,10 +141,10 @@ class StagedSave:
 
     def _pass_on_permissions(self, staging: Path) -> None:
         folder, names = staging.parent, self._kept(os.listdir(staging))
-        _require_writable(folder, set(names) - set(SIDECARS))
+        _require_writable(folder, itertools.filterfalse(is_sidecar, names))
         for name in names:
             # Stock has no sidecars, so nobody will have thought of theirs.
-            like = CONFIG if name in SIDECARS else name
+            like = CONFIG if is_sidecar(name) else name
             permissions.pass_on(folder / like, staging / name)
 
     def _require_complete(self, staging: Path) -> None:

@@ -6,14 +6,25 @@ from pathlib import Path
 
 from ..collectives import broadcast_from_rank_0, failing_together, gather_to_rank_0
 from ..disk import sidecar
+from ..disk.durable import replacing
 from ..disk.index import file_sizes
 from ..disk.permissions import are_replaceable
 from ..errors import Damaged
 from ..paths import COMMON, CONFIG, INDEX, SHARD, SIDECAR, AnyPath, is_local
 from .shard_owners import scatter_file_names
 
+_attachments: dict[str, dict[str, bytes]] = {}  # By folder, until its save ends.
+
+
+def attach(checkpoint: AnyPath, files: dict[str, bytes]) -> None:
+    """Has this rank write these files too when the save is sealed, and list them in the sidecar."""
+    _attachments.pop(str(checkpoint), None)
+    if files:
+        _attachments[str(checkpoint)] = files
+
 
 def seal(checkpoint: AnyPath, backend: str) -> None:
+    attached = _attachments.pop(str(checkpoint), {})
     if not is_local(checkpoint) or backend != "torch_dist":
         return
     folder = Path(checkpoint)
@@ -22,14 +33,17 @@ def seal(checkpoint: AnyPath, backend: str) -> None:
         lambda: (folder / CONFIG).exists() and are_replaceable(folder, [CONFIG])
     ):
         names = [n for n in scatter_file_names(folder) if n in (INDEX, COMMON) or SHARD.search(n)]
-        seal_files(folder, names)
+        seal_files(folder, names, attached)
 
 
-def seal_files(folder: Path, names: list[str]) -> None:
+def seal_files(folder: Path, names: list[str], attached: dict[str, bytes] | None = None) -> None:
     """Takes those that this rank wrote."""
     entries = {}
     with failing_together():
-        for name in names:
+        for name, content in (attached or {}).items():
+            with replacing(folder / name, follow_link=False) as temporary:
+                Path(temporary).write_bytes(content)
+        for name in [*names, *(attached or ())]:
             # An older save's broken leftover gets no entry, so no load will accept it.
             with contextlib.suppress(Damaged):
                 entries[name] = sidecar.describe(folder / name)

@@ -19,6 +19,8 @@ LAYOUTS = {
         {"format": GATHERED} | OFFLOAD,
     ),
     "tp2-to-dp2": (PADDED | {"tp": 2}, PADDED | {"dp": 2}),
+    "mapped-tp2-to-dp3": ({"tp": 2}, {"dp": 3, "bucket_size": 1000}),
+    "mapped-dp2-to-pp2": ({"dp": 2, "tied": True}, {"pp": 2, "tied": True}),
 }
 
 

@@ -159,6 +159,15 @@ class ArchiveUnpickler(Unpickler):
         return self._storages[key]
 
 
+class _OutlineUnpickler(ArchiveUnpickler):
+    def persistent_load(self, saved: Any) -> torch.TypedStorage:
+        _, kind, key, _, _ = saved
+        size = self._archive.size_of(f"data/{key}")
+        return typed(
+            torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage(), kind, None
+        )
+
+
 def allocate(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
@@ -192,6 +201,11 @@ def load_archive(
     loaded = ArchiveUnpickler(archive, to_cpu, memory, mapped).read(placeholders)
     warn_of_placeholders(archive.name, loaded.replaced)
     return loaded.value
+
+
+def load_outline(archive: Archive) -> Any:
+    """Its tensors are on the meta device, and their bytes are not read."""
+    return _OutlineUnpickler(archive, True, None, False).read().value
 
 
 def load_quietly(archive: Archive, placeholders: bool) -> Any:

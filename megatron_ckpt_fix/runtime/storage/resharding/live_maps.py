@@ -1,0 +1,149 @@
+"""The map of a live optimizer's buckets, found through the state dict that it has made."""
+
+import copy
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import kinds
+from ...disk.boxes import Box
+from ...disk.layout_map import FORMAT, BucketId, Run, ShardMap, Unplaced, parse_key
+from ...log import log_warning
+from ...trees import OF_MEGATRON, leaves
+
+State = dict[Any, Any]
+
+
+class _Origin(NamedTuple):
+    optimizer: Any
+    entries: dict[int, Any]  # By a parameter's id: the model's entry as it was then, and its shape.
+
+
+# Not on the entries themselves, which a local checkpoint pickles.
+_origins: dict[int, _Origin] = {}
+_warned: set[str] = set()
+
+
+def note_buckets(optimizer: Any, state: State, model_state: Any) -> None:
+    """Most ranks never need the map, so this only keeps what it would be made from."""
+    settings = state.get("optimizer")
+    if state["param_state_sharding_type"] != FORMAT or not hasattr(settings, "replica_id"):
+        return
+    entries = {}
+    for entry in entries_in(model_state):
+        if isinstance(entry.data, torch.Tensor):
+            param = getattr(entry.data, "_checkpoint_parameter_id", id(entry.data))  # For FP8.
+            entries[param] = copy.copy(entry), entry.data.shape
+            entries[param][0].data = None
+    _origins[id(settings)] = _Origin(optimizer, entries)
+    weakref.finalize(settings, _origins.pop, id(settings)).atexit = False
+
+
+def entries_in(state: Any) -> list[Any]:
+    return [leaf for _, leaf in leaves(state, OF_MEGATRON) if hasattr(leaf, "replica_id")]
+
+
+def parts_in(state: Any) -> list[State]:
+    """The state dict of each optimizer that `note_buckets` has seen."""
+
+    def is_part(node: Any) -> bool:
+        return isinstance(node, dict) and id(node.get("optimizer")) in _origins
+
+    found = leaves(state, OF_MEGATRON, is_part) if _origins else ()
+    return [node for _, node in found if is_part(node)]
+
+
+def map_of(part: State) -> ShardMap | None:
+    """None for a fork's optimizer that is built in another way. Its saves and loads are stock's."""
+    try:
+        return _describe(part)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if (reason := repr(error)) not in _warned:
+            _warned.add(reason)
+            log_warning(
+                f"the buckets of this optimizer are not laid out as Megatron's are ({reason}), so "
+                f"its {FORMAT} state resumes only on the layout that saved it",
+                kinds.STORAGE,
+            )
+        return None
+
+
+def _describe(part: State) -> ShardMap:
+    optimizer, entries = _origins[id(part["optimizer"])]
+    name = part["optimizer"].key.removesuffix(".optimizer")
+    for entry in entries_in(part["param_state"]):
+        parsed = parse_key(entry.key)
+        if hasattr(entry, "local_shape") and not (parsed and parsed.shard == name):
+            raise ValueError(f"it has the key {entry.key}")
+    groups = getattr(optimizer, "group_of_every_param", {})
+    shard, padded = ShardMap(name, {}, {}, frozenset(), [], []), set()
+    for number, buffer in enumerate(optimizer.buffers):
+        for index, bucket in enumerate(buffer.buckets):
+            shard.buckets[number, index] = int(bucket.numel_unpadded)
+        for param, (start, end, index) in buffer.param_index_map.items():
+            size, start = int(end - start), int(start - buffer.buckets[index].offset)
+            _require_start(optimizer, (number, index), param, start)
+            entry, shape = entries.get(id(param), (None, None))
+            pieces = _pieces(entry, shape) if entry and shape.numel() == size else []
+            if size and not pieces:
+                key = entry.key if entry else ""
+                shard.unplaced.append(Unplaced((number, index), start, size, key))
+            for skipped, piece in pieces:
+                stacked = (1,) * piece.prepend_axis_num  # Layers and experts.
+                box = Box(_ints(piece.global_offset), (*stacked, *_ints(piece.local_shape)))
+                place = (number, index), start + skipped, piece.key, box
+                shard.runs.append(Run(*place, groups.get(param), not is_main(piece)))
+                shard.shapes[piece.key] = _ints(piece.global_shape)
+                if piece.allow_shape_mismatch:
+                    padded.add(piece.key)
+    return shard._replace(padded=frozenset(padded))
+
+
+def is_main(entry: Any) -> bool:
+    from megatron.core.dist_checkpointing.mapping import is_main_replica
+
+    return bool(is_main_replica(entry.replica_id))
+
+
+def _require_start(optimizer: Any, bucket: BucketId, param: torch.Tensor, start: int) -> None:
+    """Megatron saves by these ranges, which it has only for this rank's own parameters."""
+    (buckets,) = optimizer.gbuf_ranges[bucket[0]].values()
+    own = buckets[bucket[1]]["param_map"].get(param)
+    if own and own["gbuf_world_in_bucket"].start - own["param"].start != start:
+        raise ValueError("a parameter is not where its buffer says")
+
+
+def _pieces(entry: Any, shape: torch.Size) -> list[tuple[int, Any]]:
+    """The stored tensors and their first elements. None, unless they are plain runs."""
+    if not hasattr(entry, "build_fn"):
+        return [(0, entry)] if _is_plain(entry, shape) and shape.numel() else []
+    probe = torch.empty(shape, device="meta")
+    try:
+        built = entries_in(entry.build_fn(entry.key, probe, entry.replica_id, None))
+    except Exception:  # A factory that needs values does more than cut the tensor up.
+        return []
+    if not all(_is_run_of(probe, each) for each in built):
+        return []
+    pieces = [(each.data.storage_offset(), each) for each in built if each.data.numel()]
+    pieces.sort(key=lambda piece: piece[0])
+    ends = [start + each.data.numel() for start, each in pieces]
+    return pieces if [0, *ends] == [*(start for start, _ in pieces), shape.numel()] else []
+
+
+def _is_run_of(whole: torch.Tensor, entry: Any) -> bool:
+    part = entry.data
+    return (
+        isinstance(part, torch.Tensor)
+        and _is_plain(entry, part.shape)
+        and part.untyped_storage()._cdata == whole.untyped_storage()._cdata
+        and part.is_contiguous()
+    )
+
+
+def _is_plain(entry: Any, shape: torch.Size) -> bool:
+    return getattr(entry, "local_shape", None) == shape and entry.flattened_range is None
+
+
+def _ints(values: Any) -> tuple[int, ...]:
+    return tuple(map(int, values))
