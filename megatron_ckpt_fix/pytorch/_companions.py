@@ -24,7 +24,7 @@ _OF_TOKENIZER = re.compile(
     r"|(video_)?preprocessor_config|processor_config).*\.(json|txt|model|jinja)"
 )
 _OURS = {
-    *(paths.CONFIG, paths.INDEX, paths.COMMON, *paths.SIDECARS),
+    *(paths.CONFIG, paths.INDEX, paths.COMMON),
     *(
         pytorch_format.WEIGHTS,
         pytorch_format.SCHEDULER,
@@ -55,7 +55,8 @@ def companions(
 
 
 def is_reserved(name: str) -> bool:
-    return name in _OURS or bool(re.fullmatch(r"rank\d+\.pt|.*\.distcp", name))
+    is_of_a_rank = re.fullmatch(r"rank\d+\.pt|.*\.distcp", name)
+    return name in _OURS or paths.is_sidecar(name) or bool(is_of_a_rank)
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -252,6 +252,7 @@ def test_a_bridge_checkout(tree, patch, tmp_path):
     (package / "__init__.py").touch()
     assert "megatron/bridge/training/optim.py cannot be found" in patch(tmp_path / "bridge")[1]
     in_bridge_too = "save-overwrites-in-place", "ancestry-unrecorded", "guard"
+    in_bridge_too += ("buckets-bound-to-layout",)
     names = [name for name in NAMES if name not in in_bridge_too]
     only = "--only", ",".join(names)  # tests/loops patches a real Bridge.
     assert patch(tmp_path / "bridge", *only) == (0, {})

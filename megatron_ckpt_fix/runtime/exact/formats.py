@@ -18,8 +18,8 @@ def supported_format(chosen: str, metadata: dict[str, Any]) -> str:
         return "fully_reshardable"
     refusal = CheckpointFixError(
         "this Megatron cannot save or load optimizer state as fully_sharded_model_space. Save as "
-        "fully_reshardable or dp_reshardable. For an old checkpoint, load the weights alone "
-        "(--no-load-optim), or load it on megatron-core 0.15 and save it in one of those formats. "
+        "fully_reshardable or dp_reshardable. For an old checkpoint, load the copy that "
+        "`megatron-ckpt-fix convert CKPT OUT` writes, or the weights alone (--no-load-optim). "
         + way_to_stock("default-format-unsupported")
     )
     raise typed_like(refusal, megatrons_error())

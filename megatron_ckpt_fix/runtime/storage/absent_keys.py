@@ -109,7 +109,7 @@ def _advice(key: str) -> str:
             "The optimizer's state was not saved, or is of another optimizer, precision, format or "
             "parallel layout. Resume with the settings that saved it (`megatron-ckpt-fix inspect` "
             "shows them), or leave the optimizer out (--no-load-optim, or load_optim=False in "
-            "Bridge)."
+            "Bridge). For another layout, `megatron-ckpt-fix convert` can write a copy."
         )
     if _RANDOM in key:
         return (
