@@ -93,5 +93,5 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 megatron-core==0.16.1 --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 megatron-core==0.16.1 einops --editable '.[dev]'
 	touch $@

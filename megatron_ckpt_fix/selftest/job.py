@@ -9,7 +9,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from .model import SEQUENCE, build_model, precision_options
+from .model import SEQUENCE, build_model, divides_sequences, precision_options
 from .scenarios import STEPS, Scenario
 
 _BATCH = 2
@@ -22,15 +22,23 @@ class Job:
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=scenario.tp,
             pipeline_model_parallel_size=scenario.pp,
+            virtual_pipeline_model_parallel_size=scenario.virtual,
+            context_parallel_size=scenario.cp,
             expert_model_parallel_size=scenario.ep,
+            expert_tensor_parallel_size=scenario.expert_tp,
+            num_distributed_optimizer_instances=scenario.instances,
         )
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
-        self.gpt, self.model = build_model(scenario)
+        built = [build_model(scenario, chunk) for chunk in range(scenario.virtual or 1)]
+        self.chunks, self.models = [gpt for gpt, _ in built], [model for _, model in built]
+        self.gpt, self.model = built[0]
         configured = scenario.configured if resuming else ""
         rate = _NEW_RATE if configured == "new lr" else _RATE
-        self.optimizer = _build_optimizer(scenario, _optimizer_config(scenario, rate), self.model)
+        self.optimizer = _build_optimizer(scenario, _optimizer_config(scenario, rate), self.models)
         self.gpt.config.grad_scale_func = self.optimizer.scale_loss
+        if scenario.virtual:
+            self.gpt.config.no_sync_func = [model.no_sync for model in self.models]
         self.scheduler = OptimizerParamScheduler(
             self.optimizer,
             init_lr=_RATE / 10,
@@ -61,28 +69,34 @@ class Job:
 
     def update(self, step: int) -> list[torch.Tensor]:
         """One update on the batch that belongs to this step and data-parallel rank."""
-        self.model.zero_grad_buffer()
+        scenario = self.scenario
+        for model in self.models:
+            model.zero_grad_buffer()
         self.optimizer.zero_grad()
+        length = SEQUENCE - 1 if divides_sequences(scenario) else SEQUENCE
+        count = scenario.pp if scenario.virtual else 1  # The least that can be interleaved.
+        batch = _batch(step, scenario.shape.vocabulary, length)
+        batches = [iter([batch] * count) for _ in self.models]
         outputs = get_forward_backward_func()(
             forward_step_func=_forward,
-            data_iterator=iter([_batch(step, self.scenario.shape.vocabulary)]),
-            model=[self.model],
-            num_microbatches=1,
-            seq_length=SEQUENCE,
+            data_iterator=batches if scenario.virtual else batches[0],
+            model=self.models,
+            num_microbatches=count,
+            seq_length=length * scenario.cp,
             micro_batch_size=_BATCH,
         )
         self.optimizer.step()
         return [output["loss"] for output in outputs]
 
 
-def _build_optimizer(scenario: Scenario, config: Any, model: Any) -> Any:
+def _build_optimizer(scenario: Scenario, config: Any, models: list[Any]) -> Any:
     if not scenario.muon:
-        return get_megatron_optimizer(config, [model])
+        return get_megatron_optimizer(config, models)
     from megatron.core.optimizer.muon import get_megatron_muon_optimizer
 
     layerwise = scenario.muon == "layerwise"
     config.optimizer = "dist_muon" if layerwise else "muon"
-    return get_megatron_muon_optimizer(config, [model], layer_wise_distributed_optimizer=layerwise)
+    return get_megatron_muon_optimizer(config, models, layer_wise_distributed_optimizer=layerwise)
 
 
 def _optimizer_config(scenario: Scenario, rate: float) -> Any:
@@ -103,16 +117,17 @@ def _optimizer_config(scenario: Scenario, rate: float) -> Any:
     )
 
 
-def _batch(step: int, vocabulary: int) -> torch.Tensor:
-    seed = 1000 * step + parallel_state.get_data_parallel_rank()
+def _batch(step: int, vocabulary: int, length: int) -> torch.Tensor:
+    seed = 1000 * step + parallel_state.get_data_parallel_rank(with_context_parallel=True)
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(vocabulary, (_BATCH, SEQUENCE + 1), generator=generator).cuda()
+    return torch.randint(vocabulary, (_BATCH, length + 1), generator=generator).cuda()
 
 
 def _forward(batches: Iterator[torch.Tensor], model: Any) -> tuple[Any, Callable[..., Any]]:
     text = next(batches)
-    positions = torch.arange(SEQUENCE).expand(_BATCH, -1).cuda()
-    future = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool).triu(1).cuda()
+    length = text.shape[1] - 1
+    positions = torch.arange(length).expand(_BATCH, -1).cuda()
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1).cuda()
     return model(text[:, :-1], positions, future, labels=text[:, 1:].contiguous()), _loss
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +30,21 @@ def asynchronous_saving() -> tuple[Any, dict[str, str]]:
     return importlib.import_module(_OWN_QUEUE).AsyncCallsQueue, options
 
 
-def save(job: Job, folder: Path) -> None:
+def save(job: Job, folder: Path, random: bool = True, **options: Any) -> None:
+    """The options are those of `dist_checkpointing.save`."""
     folder.mkdir(exist_ok=True)
     dist.barrier()
     scenario = job.scenario
     if scenario.format == LEGACY:
-        state = _state(job, job.gpt.state_dict(), job.optimizer.state_dict(), _random_state())
+        weights = {key: chunk.state_dict() for key, chunk in _chunks(job).items()}
+        state = _state(job, weights, job.optimizer.state_dict(), _random_state())
         if scenario.distributed:
             job.optimizer.save_parameter_state(_parameter_state_file(folder))
         torch.save(state, folder / f"rank{dist.get_rank()}.pt")
         return
     content = _content_metadata(scenario)
     metadata = content if scenario.shared_metadata else dict(content)
-    options: dict[str, Any] = {
+    options |= {
         "content_metadata": content,
         "validate_access_integrity": not scenario.shared_metadata,
     }
@@ -54,6 +57,8 @@ def save(job: Job, folder: Path) -> None:
             _sharded_state(job, metadata, False, False), str(folder / "earlier"), **options
         )
     state = _sharded_state(job, metadata, False, not scenario.weights_only)
+    if not random:
+        del state["random"]
     if not scenario.asynchronous:
         dist_checkpointing.save(state, str(folder), **options)
         return
@@ -65,8 +70,13 @@ def save(job: Job, folder: Path) -> None:
     queue.maybe_finalize_async_calls(blocking=True)
 
 
-def load(job: Job, folder: Path, random: bool = True) -> None:
-    """Random streams belong to ranks, so another layout leaves them out."""
+def load(
+    job: Job, folder: Path, random: bool = True, read: Callable[..., Any] | None = None
+) -> None:
+    """Random streams belong to ranks, so another layout leaves them out.
+
+    `read` takes the place of `dist_checkpointing.load`.
+    """
     scenario = job.scenario
     if scenario.format == LEGACY:
         state = torch.load(folder / f"rank{dist.get_rank()}.pt", "cpu", weights_only=True)
@@ -76,8 +86,9 @@ def load(job: Job, folder: Path, random: bool = True) -> None:
         template = _sharded_state(job, metadata, scenario.is_loading, not scenario.weights_only)
         if not random:
             del template["random"]
-        state = dist_checkpointing.load(template, str(folder))
-    job.gpt.load_state_dict(state["model"])
+        state = (read or dist_checkpointing.load)(template, str(folder))
+    for key, chunk in _chunks(job).items():
+        chunk.load_state_dict(state[key])
     if scenario.weights_only:
         job.optimizer.reload_model_params()
     else:
@@ -108,19 +119,27 @@ def _sharded_state(
 ) -> dict[str, Any]:
     # From 0.16 the model adds this itself, if the caller has not.
     metadata["dp_cp_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    model = job.gpt.sharded_state_dict(metadata=metadata)
+    weights = {
+        key: each.sharded_state_dict(metadata=metadata) for key, each in _chunks(job).items()
+    }
     optimizer = None
     if with_optimizer:
         optimizer = job.optimizer.sharded_state_dict(
-            {"model": model}, is_loading=is_loading, metadata=metadata
+            weights, is_loading=is_loading, metadata=metadata
         )
     random = ShardedObject("random", _random_state(), (dist.get_world_size(),), (dist.get_rank(),))
-    return _state(job, model, optimizer, random)
+    return _state(job, weights, optimizer, random)
 
 
-def _state(job: Job, model: Any, optimizer: Any, random: Any) -> dict[str, Any]:
+def _chunks(job: Job) -> dict[str, Any]:
+    if not job.scenario.virtual:
+        return {"model": job.gpt}
+    return {f"model{number}": chunk for number, chunk in enumerate(job.chunks)}
+
+
+def _state(job: Job, weights: dict[str, Any], optimizer: Any, random: Any) -> dict[str, Any]:
     scheduler = job.scheduler.state_dict()
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "random": random}
+    return {**weights, "optimizer": optimizer, "scheduler": scheduler, "random": random}
 
 
 def _random_state() -> dict[str, Any]:

@@ -22,6 +22,8 @@ class Shape:
     kv_heads: int | None = None
     head_size: int | None = None
     vocabulary: int = 128
+    padding: int | None = None  # The vocabulary's rows are a multiple of this on each rank.
+    gated: bool = False
     qwen: bool = False  # RMSNorm, gated MLP and no biases.
     rotary: bool = False
 
@@ -37,7 +39,13 @@ class Scenario:
     dp: int = 1
     tp: int = 1
     pp: int = 1
+    cp: int = 1
+    virtual: int | None = None  # The chunks of the model on each pipeline rank.
+    instances: int = 1  # Of the distributed optimizer.
     experts: bool = False  # Spread over the data-parallel ranks.
+    expert_count: int | None = None  # Instead of two for each data-parallel rank.
+    expert_ranks: int | None = None  # The expert-parallel size, instead of the data-parallel one.
+    expert_tp: int | None = None  # Instead of `tp`.
     late_experts: bool = False  # The first half of the layers has none.
     whole_experts: bool = False  # Every rank has them all: no expert parallelism.
     trained: Literal["", "experts", "dense", "early", "late"] = ""  # The rest is frozen.
@@ -70,11 +78,21 @@ class Scenario:
 
     @property
     def ranks(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.dp * self.tp * self.pp * self.cp
 
     @property
     def ep(self) -> int:
-        return self.dp if self.experts and not self.whole_experts else 1
+        return (self.expert_ranks or self.dp) if self.experts and not self.whole_experts else 1
+
+    @property
+    def sequence_parallel(self) -> bool:
+        """Megatron trains experts with tensor parallelism in no other way."""
+        return self.experts and self.tp > 1
+
+    @property
+    def padded_vocabulary(self) -> int:
+        multiple = self.shape.padding * self.tp if self.shape.padding else 1
+        return -(-self.shape.vocabulary // multiple) * multiple
 
 
 def _offload(name: str, fraction: float, adam: Adam = "fused", **options: object) -> Scenario:
