@@ -194,6 +194,13 @@ def unknown_factory():
 
 
 @with_the_fixes
+def ranks_of_a_shard_differ():
+    """Some releases keep these experts among the dense parameters."""
+    layout = {"dp": 2, "experts": True, "expert_count": 4, "expert_ranks": 1, "expert_tp": 2}
+    return attempt(saved(new_job(1, **layout)), new_job(2, **layout))
+
+
+@with_the_fixes
 def flipped_bit():
     from torch.distributed.checkpoint import FileSystemReader
 
@@ -288,6 +295,11 @@ def test_state_that_was_never_saved_is_refused(seen, case, cause):
 @pytest.mark.full("the sweep of layouts freezes parameters too")
 def test_state_that_the_job_does_not_need_is_left(seen):
     require_load(seen["frozen_now"][1])
+
+
+@pytest.mark.full("stock trains this layout wrongly")
+def test_a_shard_whose_ranks_hold_different_parts_resumes_as_on_stock(seen):
+    require_load(seen["ranks_of_a_shard_differ"][1])
 
 
 def test_a_flipped_bit_is_refused_on_every_rank(seen):

@@ -19,7 +19,7 @@ from ...log import log_note, log_warning
 from ...paths import INDEX, AnyPath
 from ..load import begun_context, errors_shared_for
 from ..provenance import note_origin
-from .live_maps import State, entries_in, map_of, parts_in
+from .live_maps import State, entries_in, is_main, map_of, parts_in
 from .refusals import NO_MAP, Unmappable, refusal
 from .settings import SavedSettings
 from .transfer import Transfer
@@ -50,12 +50,13 @@ class MappedLoad:
             return
         self._context, self._stored = context, context.stored
         self._names = layout_map.names_in(self._stored)
-        described = [(part, live) for part in parts_in(template) if (live := map_of(part))]
-        strangers = [(part, live) for part, live in described if not self._is_as_saved(live)]
-        is_whole_job = validating and size(group) == size()
-        self._is_active = not is_whole_job or any(all_reduce_flags(bool(strangers)))
-        if not self._is_active:
+        parts, is_whole_job = parts_in(template), validating and size(group) == size()
+        # The ranks that would save a map speak for their shards.
+        speaking = [part for part in parts if is_main(part["optimizer"])]
+        if is_whole_job and not any(all_reduce_flags(bool(self._strangers(speaking)))):
             return
+        self._is_active, self._is_whole_job = True, is_whole_job
+        strangers = self._strangers(parts)
         # Every rank opening every shard's file would swamp a parallel file system.
         files = broadcast_from_rank_0(self._read_files) if is_whole_job else None
         with self._sharing():
@@ -95,6 +96,10 @@ class MappedLoad:
         )
         loaded: dict[Any, Any] = dict_utils.dict_list_map_outplace(lambda e: values[id(e)], got)
         return loaded
+
+    def _strangers(self, parts: list[State]) -> list[tuple[State, ShardMap]]:
+        described = ((part, map_of(part)) for part in parts)
+        return [(part, live) for part, live in described if live and not self._is_as_saved(live)]
 
     def _is_as_saved(self, live: ShardMap) -> bool:
         name = layout_map.file_name(live.shard)
@@ -137,8 +142,12 @@ class MappedLoad:
                 raise Unmappable(flaw or NO_MAP)
         elif not (cause := _obstacle(live, atlas)):
             self._take(part, live, atlas)
-        elif not _may_be_renamed(live, atlas.maps.get(live.shard)):
-            raise Unmappable(cause)
+        else:
+            saved = atlas.maps.get(live.shard)
+            # Without expert parallelism, expert TP gives one shard's ranks different boxes.
+            speaks = self._is_whole_job or is_main(part["optimizer"])
+            if not saved or saved.buckets != live.buckets or (speaks and _has_moved(live, saved)):
+                raise Unmappable(cause)
 
     def _suits_stock(self, live: ShardMap) -> bool:
         """Also where the fault is another than the layout, for which there are better words."""
@@ -198,9 +207,7 @@ def _obstacle(live: ShardMap, atlas: Atlas) -> str | None:
     return None
 
 
-def _may_be_renamed(live: ShardMap, saved: ShardMap | None) -> bool:
-    """Whether only the names show a difference. Stock needs none, and would load it."""
-    if not saved or saved.buckets != live.buckets:
-        return False
+def _has_moved(live: ShardMap, saved: ShardMap) -> bool:
+    """A new name is no sign of that. Stock needs no names, and would load it."""
     boxes = {(run.bucket, run.start, run.key): run.box for run in saved.runs}
-    return all(boxes.get((run.bucket, run.start, run.key), run.box) == run.box for run in live.runs)
+    return any(boxes.get((run.bucket, run.start, run.key), run.box) != run.box for run in live.runs)
