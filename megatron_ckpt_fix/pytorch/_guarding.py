@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from .._activation import is_enabled
 from ..runtime import collectives, components, kinds, log, optimizer_view
-from ..runtime.guard import record_file
+from ..runtime.guard import merging
 from ..runtime.guard.announcing import Evidence, gather_and_judge, origin_of
 from ..runtime.guard.optimizer_state import ParameterState, parameter_states
 from ..runtime.guard.participants import label_of
@@ -32,7 +32,7 @@ def record_fingerprints(job: Job, folder: Path) -> None:
     if is_enabled("guard") and (
         snapshots := collectives.gather_to_rank_0(_snapshot_of(job, ()).as_plain())
     ):
-        record = record_file.merge(snapshots)
+        record = merging.merge(snapshots)
         store_record(folder, folder / COMMON, record)
         weights = record["tensors"].get(components.WEIGHTS, {})
         if uneven := [name for name, entry in weights.items() if entry[2:]]:

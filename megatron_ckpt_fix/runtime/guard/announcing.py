@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from .. import kinds, log, report, settings
 from ..collectives import broadcast_from_rank_0, gather_to_rank_0, rank
+from ..disk import guard_record
+from ..disk.guard_record import Record
 from ..errors import Damaged
 from ..paths import AnyPath, is_local
-from . import record_file
-from .record_file import PlainSnapshot, Record
+from .merging import PlainSnapshot
 from .snapshot import Snapshot
 from .verdict import Intent, Verdict, subject_of
 
@@ -41,7 +42,7 @@ def origin_of(checkpoint: AnyPath, model: str, read: Reader | None = None) -> Or
     if rank() != 0 or not (read or is_local(checkpoint)):
         return origin
     try:
-        return origin._replace(record=read() if read else record_file.read(Path(checkpoint)))
+        return origin._replace(record=read() if read else guard_record.read(Path(checkpoint)))
     except (Damaged, OSError) as error:
         return origin._replace(damage=str(error))
 

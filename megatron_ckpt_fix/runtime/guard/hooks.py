@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..collectives import gather_to_rank_0
 from ..paths import INDEX, AnyPath, is_local
-from . import loading, participants, record_file, saving
+from . import loading, merging, participants, saving
 from .announcing import Reader, origin_of
 from .contents import Contents
 from .loop_progress import is_loop_loading
@@ -26,7 +26,7 @@ class GuardedSave:
     def finish(self, witness: AnyPath = INDEX) -> None:
         if self._snapshot is not None and (snapshots := gather_to_rank_0(self._snapshot)):
             folder = Path(self._folder)
-            saving.store_record(folder, folder / witness, record_file.merge(snapshots))
+            saving.store_record(folder, folder / witness, merging.merge(snapshots))
 
 
 class GuardedLoad:

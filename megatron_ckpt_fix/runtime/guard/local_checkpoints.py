@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from .. import kinds, log
 from ..collectives import gather_to_rank_0
+from ..disk.guard_record import Record
 from ..errors import Damaged, require_version
-from . import record_file
 from .hooks import GuardedLoad
-from .record_file import PlainSnapshot, Record
+from .merging import PlainSnapshot, merge
 
 _Stored = TypeVar("_Stored")
 _ATTRIBUTE = "ckpt_guard"
@@ -34,7 +34,7 @@ def merged(attributes: list[Any]) -> Record | None:
         return None
     for each in attributes:
         require_version(each["version"], _VERSION, f"the guard's record in {_NAME}", Damaged)
-    return record_file.merge([each["snapshot"] for each in attributes])
+    return merge([each["snapshot"] for each in attributes])
 
 
 class GuardedLocalLoad:

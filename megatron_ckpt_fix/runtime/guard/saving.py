@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from .. import components, kinds, log
-from . import participants, record_file, same_run
+from ..disk import guard_record
+from ..disk.guard_record import Record
+from . import participants, same_run
 from .contents import Contents
 from .loop_progress import position
+from .merging import PlainSnapshot
 from .mid_step import note_mid_step
 from .random_streams import live_streams, streams_in
-from .record_file import PlainSnapshot, Record
 
 
 def fingerprint(state: Any, models: list[torch.nn.Module] | None = None) -> PlainSnapshot:
@@ -43,7 +45,7 @@ def store_record(folder: Path, witness: Path, record: Record) -> None:
     failures = list(record["errors"])
     if (record["tensors"] or record["random"] or failures) and witness.is_file():
         try:
-            record_file.write(folder, witness, record)
+            guard_record.write(folder, witness, record)
         except OSError as error:
             failures.append(str(error))
     if failures:

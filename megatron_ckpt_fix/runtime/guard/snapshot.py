@@ -12,9 +12,9 @@ import torch.distributed as dist
 from .. import components, optimizer_view
 from ..collectives import rank, size
 from .fingerprints import Box, Sums, is_readable
+from .merging import PlainSnapshot
 from .optimizer_state import ParameterState, parameter_states
 from .placement import Piece
-from .record_file import PlainSnapshot
 
 _COORDINATES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "context")
 

@@ -1,9 +1,9 @@
 """What the random streams were, each time that a resumed job seemed to begin its first step."""
 
+from ..disk.guard_record import Record
 from .announcing import Origin
 from .comparison.findings import same_layout
 from .random_streams import live_streams
-from .record_file import Record
 
 
 class StreamWatch:

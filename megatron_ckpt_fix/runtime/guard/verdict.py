@@ -3,12 +3,13 @@
 from collections import defaultdict
 
 from .. import components, kinds
+from ..disk.guard_record import Record
 from . import same_run
 from .comparison.facts import compare_facts, saved_iteration
 from .comparison.findings import Findings, Intent, Pair, some
 from .comparison.streams import compare_streams
 from .comparison.tensors import compare_tensors
-from .record_file import PlainSnapshot, Record, merge
+from .merging import PlainSnapshot, merge
 
 __all__ = ["Intent", "Verdict"]
 

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime.guard import local_checkpoints, record_file
+from megatron_ckpt_fix.runtime.disk import guard_record
+from megatron_ckpt_fix.runtime.guard import local_checkpoints, merging
 from megatron_ckpt_fix.runtime.guard.announcing import Evidence, Origin, gather_and_judge
 from megatron_ckpt_fix.runtime.guard.snapshot import Snapshot
 from megatron_ckpt_fix.runtime.guard.verdict import Intent, Verdict
@@ -45,7 +46,7 @@ def one_rank(monkeypatch):
 
 
 def test_version_1_still_verifies(one_rank):
-    saved = record_file.read(SAMPLE)
+    saved = guard_record.read(SAMPLE)
     assert str(judge(saved, [snapshot_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
     assert "step is 8, was 7" in str(judge(saved, [snapshot_of_a_toy(8.0)]))
 
@@ -60,24 +61,24 @@ def test_version_1_of_a_local_checkpoints_snapshot_still_verifies(one_rank):
 
 
 def test_a_comparison_that_fails_is_a_warning(one_rank, caplog):
-    origin = Origin("here", "", record_file.read(SAMPLE) | {"facts": [["unknown"]]})
+    origin = Origin("here", "", guard_record.read(SAMPLE) | {"facts": [["unknown"]]})
     gather_and_judge([Evidence(origin, Snapshot([], {}), Intent(False, False, False, False))])
     (record,) = caplog.records
     assert record.levelname == "WARNING" and "not verified" in record.message
 
 
 def test_state_that_is_gone_or_rounded(one_rank):
-    saved = record_file.merge([snapshot_of_a_toy(largest=torch.ones(9))])
+    saved = merging.merge([snapshot_of_a_toy(largest=torch.ones(9))])
     assert "state is missing (bias largest, weight largest)" in str(
         judge(saved, [snapshot_of_a_toy()])
     )
-    rounded = judge(record_file.read(SAMPLE), [snapshot_of_a_toy(dtype=torch.bfloat16)])
+    rounded = judge(guard_record.read(SAMPLE), [snapshot_of_a_toy(dtype=torch.bfloat16)])
     assert rounded.problems == ["first moments lost their float32 bits (weight, bias)"]
 
 
 def test_a_rank_whose_random_state_was_not_saved_is_not_claimed(one_rank):
     snapshots = [snapshot_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
-    verdict = judge(record_file.merge(snapshots), [snapshots[0]] * 2)
+    verdict = judge(merging.merge(snapshots), [snapshots[0]] * 2)
     assert "RNG of torch on some ranks (not saved)" in str(verdict)
 
 
@@ -93,4 +94,4 @@ def test_a_bad_record_is_refused(change, reason, tmp_path):
     file = shutil.copytree(SAMPLE, tmp_path / "copy") / "ckpt_guard.json"
     file.write_text(json.dumps(change(json.loads(file.read_text()))))
     with pytest.raises(CheckpointFixError, match=reason):
-        record_file.read(file.parent)
+        guard_record.read(file.parent)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from ... import components
-from ..record_file import Record
+from ...disk.guard_record import Record
 from .findings import Findings, Intent, Pair, some
 
 # What a scheduler writes into the groups.

@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
+from ...disk.guard_record import Record
 from ...wording import some_of
-from ..record_file import Record
 
 some = functools.partial(some_of, shown=2, in_order=True)  # The verdict must stay one line.
 

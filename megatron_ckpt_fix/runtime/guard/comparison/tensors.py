@@ -7,7 +7,7 @@ from ...wording import counted
 from .findings import Findings, Pair, some
 
 _OF_MODEL = components.WEIGHTS, components.BUFFERS
-_Entry = list[str]  # As `record_file` merges it. It is empty for a tensor that could not be read.
+_Entry = list[str]  # As `merging` makes it. It is empty for a tensor that could not be read.
 
 
 def compare_tensors(pair: Pair, unasked: dict[str, str], found: Findings) -> None:

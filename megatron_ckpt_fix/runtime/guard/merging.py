@@ -1,19 +1,11 @@
-"""`ckpt_guard.json`: the fingerprints of all ranks' live state, merged, as it was at the save."""
+"""The fingerprints of all ranks' live state, merged into one record."""
 
 import json
-import zlib
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, TypedDict
 
-from ..disk import sidecar
-from ..disk.durable import replacing
-from ..errors import Damaged, require_version
-from ..paths import GUARD, is_plain_name
+from ..disk.guard_record import Record, checksum
 from . import same_run
-
-_VERSION = 1
-Record = dict[str, Any]
 
 
 class PlainSnapshot(TypedDict):
@@ -42,7 +34,7 @@ def merge(snapshots: list[PlainSnapshot]) -> Record:
             facts[key].update(names)
     return {
         "ranks": len(snapshots),
-        "layout": _checksum([snapshot["coordinates"] for snapshot in snapshots]),
+        "layout": checksum([snapshot["coordinates"] for snapshot in snapshots]),
         "setup": sorted(set().union(*(snapshot["setup"] for snapshot in snapshots))),
         "tensors": _merged_tensors(snapshots),
         "facts": [[kind, json.loads(text), sorted(names)] for (kind, text), names in facts.items()],
@@ -74,43 +66,8 @@ def _merged_tensors(snapshots: list[PlainSnapshot]) -> dict[str, dict[str, list[
     for (component, name), boxes in copies.items():
         values = [[v % 2**64 for _, v in sorted(boxes[box].items())] for box in sorted(boxes)]
         total = sum(held[0] for held in values) % 2**64
-        spread = [_checksum(values)] if any(len(set(held)) > 1 for held in values) else []
+        spread = [checksum(values)] if any(len(set(held)) > 1 for held in values) else []
         tensors[component][name] = [f"{total:x}", kinds[component, name], *spread]
     for component, name in unread:
         tensors[component][name] = []
     return dict(tensors)
-
-
-def write(folder: Path, witness: Path, record: Record) -> None:
-    """`witness` is a file of the same save, which any later save would replace."""
-    path = witness.relative_to(folder).as_posix()
-    record = record | {"witness": [path, sidecar.describe(witness)]}
-    text = json.dumps({"version": _VERSION, "crc32": _checksum(record), "record": record})
-    with replacing(folder / GUARD, follow_link=False) as temporary:
-        Path(temporary).write_text(text)
-
-
-def read(folder: Path) -> Record | None:
-    """None if there is none, or if a save without the guard has left it behind."""
-    path = folder / GUARD
-    if not path.exists():
-        return None
-    try:
-        found = json.loads(path.read_bytes())
-        require_version(found["version"], _VERSION, path, Damaged)
-        record: Record = found["record"]
-        if found["crc32"] != _checksum(record):
-            raise ValueError("it fails its CRC-32")
-        name, description = record["witness"]
-        if not all(map(is_plain_name, name.split("/"))):
-            raise ValueError("it names a file outside its folder")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Damaged(
-            f"{path} is damaged ({error!r}). It holds only fingerprints, so you may remove it"
-        ) from None
-    is_current = (folder / name).is_file() and sidecar.describe(folder / name) == description
-    return record if is_current else None
-
-
-def _checksum(value: Any) -> str:
-    return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
