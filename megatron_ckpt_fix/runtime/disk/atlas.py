@@ -30,10 +30,12 @@ class Atlas:
     def __init__(self, maps: Iterable[ShardMap]) -> None:
         self.maps = {each.shard: each for each in maps}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.interleaved: dict[str, int] = {}
         self.unplaced = {each.key for shard in self.maps.values() for each in shard.unplaced}
         boxes: dict[str, dict[Box, Source]] = defaultdict(dict)
         for name, shard in sorted(self.maps.items()):
             self.shapes |= shard.shapes
+            self.interleaved.update(shard.interleaved)
             for run in shard.runs:
                 known = boxes[run.key].get(run.box)
                 if not known or (known.run.is_copy and not run.is_copy):

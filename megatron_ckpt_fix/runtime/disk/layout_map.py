@@ -9,7 +9,7 @@ import json
 import re
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ class ShardMap(NamedTuple):
     padded: frozenset[str]  # Those whose shape may change at a load, as a vocabulary's may.
     runs: list[Run]
     unplaced: list[Unplaced]
+    # Tensors whose two runs really hold blocks of so many rows of each other, in turn.
+    interleaved: Mapping[str, int] = {}
 
     def is_laid_out_like(self, other: "ShardMap") -> bool:
         def outline(each: ShardMap) -> tuple[Any, ...]:
@@ -106,6 +108,7 @@ def encode(shard: ShardMap) -> bytes:
         "shard": shard.shard,
         "shapes": shard.shapes,
         "padded": sorted(shard.padded),
+        "interleaved": shard.interleaved,
         "buckets": [
             {"id": bucket, "size": size, "runs": runs[bucket], "unplaced": unplaced[bucket]}
             for bucket, size in shard.buckets.items()
@@ -119,7 +122,9 @@ def decode(content: bytes, path: Path) -> ShardMap:
         found = json.loads(content)
         require_version(found["version"], _VERSION, path, PerhapsNewer)
         shapes = {key: _sizes(shape) for key, shape in found["shapes"].items()}
-        shard = ShardMap(str(found["shard"]), {}, shapes, frozenset(found["padded"]), [], [])
+        padded, interleaved = frozenset(found["padded"]), found["interleaved"]
+        _sizes(interleaved.values())
+        shard = ShardMap(str(found["shard"]), {}, shapes, padded, [], [], interleaved)
         for each in found["buckets"]:
             _add_bucket(shard, each)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

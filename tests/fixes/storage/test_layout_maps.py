@@ -194,6 +194,18 @@ def unknown_factory():
 
 
 @with_the_fixes
+def interleaved():
+    def job(seed, **layout):
+        made = new_job(seed, dp=2, experts=True, expert_count=2, **layout)
+        made.gpt.config.moe_mlp_glu_interleave_size = 4  # Only Bridge and GPU kernels act on it.
+        return made
+
+    folder = saved(job(1, expert_ranks=2))
+    halved = attempt(folder, job(2, expert_ranks=1, expert_tp=2))
+    return halved, attempt(folder, job(2, expert_ranks=1))
+
+
+@with_the_fixes
 def ranks_of_a_shard_differ():
     """Some releases keep these experts among the dense parameters."""
     layout = {"dp": 2, "experts": True, "expert_count": 4, "expert_ranks": 1, "expert_tp": 2}
@@ -300,6 +312,13 @@ def test_state_that_the_job_does_not_need_is_left(seen):
 @pytest.mark.full("stock trains this layout wrongly")
 def test_a_shard_whose_ranks_hold_different_parts_resumes_as_on_stock(seen):
     require_load(seen["ranks_of_a_shard_differ"][1])
+
+
+@pytest.mark.full("it is a rare setting")
+def test_interleaved_state_moves_only_in_whole_parameters(seen):
+    halved, moved = seen["interleaved"][1]
+    require_refusal(halved, "experts.linear_fc1.weight is GLU-interleaved")
+    require_load(moved)
 
 
 def test_a_flipped_bit_is_refused_on_every_rank(seen):

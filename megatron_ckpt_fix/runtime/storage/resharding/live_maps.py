@@ -1,6 +1,8 @@
 """The map of a live optimizer's buckets, found through the state dict that it has made."""
 
 import copy
+import os
+import re
 import weakref
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from ...log import log_warning
 from ...trees import OF_MEGATRON, leaves
 
 State = dict[Any, Any]
+_GATED = re.compile(r"linear_fc1\.(weight|bias)")
 
 
 class _Origin(NamedTuple):
@@ -97,7 +100,19 @@ def _describe(part: State) -> ShardMap:
                 shard.shapes[piece.key] = _ints(piece.global_shape)
                 if piece.allow_shape_mismatch:
                     padded.add(piece.key)
-    return shard._replace(padded=frozenset(padded))
+    interleaved = {key: rows for key in shard.shapes if (rows := _interleaving(optimizer, key))}
+    return shard._replace(padded=frozenset(padded), interleaved=interleaved)
+
+
+def _interleaving(optimizer: Any, key: str) -> int:
+    """Bridge undoes it in the weights that it saves, but not in the optimizer's state."""
+    config = getattr(next(iter(getattr(optimizer, "model_chunks", ())), None), "config", None)
+    if not (_GATED.search(key) and getattr(config, "gated_linear_unit", False)):
+        return 0
+    if "experts" not in key and os.environ.get("USE_ACT_FUSION_FOR_DENSE") != "1":
+        return 0
+    kind = "shared_expert" if "shared_experts" in key else "mlp"
+    return int(getattr(config, f"moe_{kind}_glu_interleave_size", None) or 0)
 
 
 def is_main(entry: Any) -> bool:

@@ -20,7 +20,7 @@ from ...paths import INDEX, AnyPath
 from ..load import begun_context, errors_shared_for
 from ..provenance import note_origin
 from .live_maps import State, entries_in, is_main, map_of, parts_in
-from .refusals import NO_MAP, Unmappable, refusal
+from .refusals import NO_MAP, Unmappable, obstacle, refusal
 from .settings import SavedSettings
 from .transfer import Transfer
 
@@ -140,7 +140,7 @@ class MappedLoad:
         if not atlas:
             if not self._suits_stock(live):
                 raise Unmappable(flaw or NO_MAP)
-        elif not (cause := _obstacle(live, atlas)):
+        elif not (cause := obstacle(live, atlas)):
             self._take(part, live, atlas)
         else:
             saved = atlas.maps.get(live.shard)
@@ -181,30 +181,6 @@ class MappedLoad:
         from megatron.core.dist_checkpointing.dict_utils import extract_matching_values
 
         self._own, self.request = extract_matching_values(template, lambda e: id(e) in self._values)
-
-
-def _obstacle(live: ShardMap, atlas: Atlas) -> str | None:
-    """It looks at the whole shard, so that its data-parallel ranks all decide alike."""
-    unknown = "is stored through a factory that does more than cut it into runs of rows"
-    for each in live.unplaced:
-        if each.key:
-            return f"{each.key} {unknown}"
-        return (
-            "the optimizer's sharded_state_dict was not given the model's entry of each parameter"
-        )
-    for run in live.runs:
-        shape, saved = live.shapes[run.key], atlas.shapes.get(run.key)
-        may_differ = run.key in live.padded and len(saved or ()) == len(shape)
-        if saved is not None and saved != shape and not may_differ:
-            return f"{run.key} has the shape {list(saved)} there, and {list(shape)} here"
-        if saved is not None and atlas.covers(run.key, run.box):
-            continue
-        if any(key and run.key.startswith(key) for key in atlas.unplaced):
-            return f"{run.key} {unknown}"
-        if "" in atlas.unplaced:
-            return "the job that saved it did not give its optimizer the model's sharded state dict"
-        return f"it holds no state for all or a part of {run.key}, which may have been frozen then"
-    return None
 
 
 def _has_moved(live: ShardMap, saved: ShardMap) -> bool:
