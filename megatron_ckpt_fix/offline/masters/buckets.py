@@ -39,6 +39,22 @@ class Bucket:
         """The most elements that a parameter can have from there."""
         return self._sure_ends[bisect.bisect_right(self._sure_ends, start)] - start
 
+    @property
+    def sure_starts(self) -> set[int]:
+        """Where a parameter is known to start."""
+        return {at for at in (0, *self._sure_ends[:-1]) if at % _ALIGNMENT == 0}
+
+    def starts_after(self, end: int) -> tuple[int, ...]:
+        """Where the state may go on after a parameter, or a part of one, that ends there."""
+        aligned = min(end + -end % _ALIGNMENT, self.size)
+        if end in self.gaps:
+            return (aligned,)
+        return (end, aligned) if end in self.possible_gaps else (end,)
+
+    def ends_in_room_at(self, start: int) -> list[int]:
+        limits = start, start + self.room_at(start)
+        return self.ends[slice(*(bisect.bisect_right(self.ends, each) for each in limits))]
+
     def end_of_chunk_at(self, position: int) -> int:
         return self.ends[bisect.bisect_right(self.ends, position)]
 

@@ -1,6 +1,5 @@
 """Which master weights belong to which chunk of the model's weights."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,9 +11,7 @@ from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts
 from ..workers import Team
 from .buckets import Bucket
-from .matching import Matcher, head_of
-
-_WEIGHT_DTYPES = ("bfloat16", "float16", "float32")
+from .matching import WEIGHT_DTYPES, Matcher, matcher_for
 
 
 class Part(NamedTuple):
@@ -64,17 +61,17 @@ def find_links(checkpoint: Checkpoint, buckets: list[Bucket], facts: Facts, team
             links.found += found
             if missed := masters.stored_elements - sum(link.weight.elements for link in found):
                 links.orphans.append((key, missed))
-    for dtype in _WEIGHT_DTYPES:
+    for dtype in WEIGHT_DTYPES:
         alike = [
             b for b in buckets if (b.weight_dtype, b.masters.tensor.dtype) == (dtype, "float32")
         ]
         if alike:
-            _add_by_content(links, alike, _matcher(checkpoint, facts, dtype, team), team)
+            _add_by_content(links, alike, matcher_for(checkpoint, facts, dtype, team), team)
     return links
 
 
 def _by_name(masters: Tensor, weights: Tensor | None) -> list[Link]:
-    if weights is None or weights.dtype not in _WEIGHT_DTYPES:
+    if weights is None or weights.dtype not in WEIGHT_DTYPES:
         return []
     is_flattened = len(masters.shape) == len(weights.shape) + 1
     parts: dict[tuple[int, ...], list[Part]] = {}
@@ -93,18 +90,6 @@ def _by_name(masters: Tensor, weights: Tensor | None) -> list[Link]:
         if covers and (is_flattened or own[0].master.sizes == weight.sizes):
             links.append(Link(weight, tuple(own)))
     return links
-
-
-def _matcher(checkpoint: Checkpoint, facts: Facts, dtype: str, team: Team) -> Matcher:
-    weights = sorted(
-        chunk
-        for key, tensor in checkpoint.tensors.items()
-        if tensor.dtype == dtype and not keys.is_optimizer(key)
-        for chunk in tensor.chunks
-        if chunk.elements
-    )
-    heads = team.map("Reading weights", functools.partial(head_of, checkpoint), weights)
-    return Matcher(checkpoint, facts, dtype, dict(zip(weights, heads, strict=True)))
 
 
 def _add_by_content(links: Links, buckets: list[Bucket], matcher: Matcher, team: Team) -> None:

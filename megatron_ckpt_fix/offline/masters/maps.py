@@ -5,19 +5,18 @@ from collections import defaultdict
 from ...runtime.disk import layout_map
 from ...runtime.disk.atlas import owner_of
 from ...runtime.disk.layout_map import BucketId, ShardMap, bucket_keys
-from ...runtime.errors import CheckpointFixError, Damaged
+from ...runtime.errors import Damaged
 from ...runtime.paths import INDEX
 from .. import limits
 from ..reader.checkpoint import Checkpoint
 from ..workers import Team
+from .inference import infer_maps
 
 
 def maps_of(checkpoint: Checkpoint, team: Team) -> list[ShardMap]:
-    """One for each shard that has buckets, or a refusal. Every rank of the team calls it."""
+    """One for each shard that has buckets, or else it raises `NotInferred`. Every rank calls it."""
     maps = team.on_every_rank(lambda: saved_maps(checkpoint))
-    if unmapped_shards(checkpoint, maps):
-        raise CheckpointFixError(f"{checkpoint.folder} has no map of its buckets")
-    return maps
+    return infer_maps(checkpoint, team) if unmapped_shards(checkpoint, maps) else maps
 
 
 def saved_maps(checkpoint: Checkpoint) -> list[ShardMap]:

@@ -6,20 +6,25 @@ may lag by one update, which the moments let us undo.
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy
+from zlib_ng import zlib_ng
 
+from ..reader import keys
 from ..reader.arrays import Array, as_numbers, blocks, chunk_bits, flat, rounded
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts, is_number
+from ..workers import Team
 from .buckets import Bucket
 from .updates import direction
 
+WEIGHT_DTYPES = ("bfloat16", "float16", "float32")
 HEAD = 256
 _SMALL = 1 << 16  # Norms and biases can look alike, so these are compared whole.
-_LEAST_PART = 16  # A smaller weight might match a part of a parameter by chance.
+LEAST_PART = 16  # A smaller weight might match a part of a parameter by chance.
 _GLANCE, _SHORTLIST = 8, 32  # So many elements choose so many large weights to look at.
 _MARGIN = 4  # How many times farther, squared, the second best weight must be.
 
@@ -31,8 +36,19 @@ class BucketRange(NamedTuple):
     possible_sizes: tuple[int, ...] = ()  # Those that the weight could have, if none was found.
 
 
-def head_of(checkpoint: Checkpoint, weight: Item) -> bytes:
-    return bytes(flat(chunk_bits(checkpoint, weight))[:HEAD].tobytes())
+def matcher_for(checkpoint: Checkpoint, facts: Facts, dtype: str, team: Team) -> "Matcher":
+    def head_of(weight: Item) -> bytes:
+        return bytes(flat(chunk_bits(checkpoint, weight))[:HEAD].tobytes())
+
+    weights = sorted(
+        chunk
+        for key, tensor in checkpoint.tensors.items()
+        if tensor.dtype == dtype and not keys.is_optimizer(key)
+        for chunk in tensor.chunks
+        if chunk.elements
+    )
+    heads = team.map("Reading weights", head_of, weights)
+    return Matcher(checkpoint, facts, dtype, dict(zip(weights, heads, strict=True)))
 
 
 class Matcher:
@@ -47,6 +63,8 @@ class Matcher:
         for weight, head in heads.items():
             self._by_head[head].append(weight)
             self._by_size[weight.elements].append(weight)
+        self.sizes = sorted(self._by_size)
+        self._digest = functools.cache(self._digest_of)
         self._head_values = functools.cache(self._head_values_of)
         self._glances = functools.cache(lambda size: self._head_values(size)[:, :_GLANCE].T.copy())
 
@@ -62,7 +80,7 @@ class Matcher:
                 sizes = sorted((n for n in self._by_size if n <= room), reverse=True)
                 whole = [n for n in sizes if at + n in ends]
                 # Megatron stores some parameters in parts, such as the halves of a gated MLP.
-                parts = [n for n in sizes if at + n not in ends and n >= _LEAST_PART]
+                parts = [n for n in sizes if at + n not in ends and n >= LEAST_PART]
                 equal = self._equal(bucket, at, whole + parts)
                 found = [equal] if equal else self._lagging(bucket, at, whole)
                 found = found or self._lagging(bucket, at, parts)
@@ -82,6 +100,34 @@ class Matcher:
                 for number, weight in zip(numbers, weights, strict=True):
                     matches[number] = BucketRange(matches[number].start, weight.elements, weight)
         return matches
+
+    def starting_as(self, masters: Array, size: int) -> tuple[Item, ...]:
+        """The weights of that size whose head is what the masters' head rounds to."""
+        alike = self._by_head.get(rounded(masters[:size], self._dtype).tobytes(), ())
+        return tuple(weight for weight in alike if weight.elements == size)
+
+    def equal_among(self, bucket: Bucket, at: int, weights: tuple[Item, ...]) -> tuple[Item, ...]:
+        """Takes what `starting_as` gives. It reads the masters once, however many those are."""
+        parts = blocks(weights[0].elements)
+        values = (self._rounded(bucket, at + part.start, part.stop - part.start) for part in parts)
+        digest = _crc_of(values)
+        return tuple(weight for weight in weights if self._digest(weight) == digest)
+
+    def near(self, bucket: Bucket, at: int, size: int) -> tuple[Item, ...]:
+        """The weights of that size whose head is related to the masters, as they are or were."""
+        for rows in (self._shortlist(bucket, at, size), numpy.arange(len(self._by_size[size]))):
+            rows = rows[self._distances(bucket, at, self._head_values(size)[rows]) < numpy.inf]
+            if len(rows) < 2:  # Otherwise the shortlist may have missed some more.
+                break
+        return tuple(self._by_size[size][row] for row in rows)
+
+    def is_near(self, bucket: Bucket, at: int, weight: Item) -> bool:
+        """The same test on the whole of it."""
+        bits = flat(chunk_bits(self._checkpoint, weight))
+        return all(
+            self._distances(bucket, at + part.start, self._values(bits[part])[None])[0] < numpy.inf
+            for part in blocks(weight.elements)
+        )
 
     def _equal(self, bucket: Bucket, at: int, sizes: list[int]) -> Item | None:
         if not sizes:
@@ -108,12 +154,8 @@ class Matcher:
         """The nearest weight, and those that are nearly as near."""
         ranked: list[tuple[float, Item]] = []
         for size in sizes:
-            heads, rows = self._head_values(size), numpy.arange(len(self._by_size[size]))
-            if size > _SMALL and len(rows) > _SHORTLIST:  # Such as thousands of experts.
-                first = self._values(self._rounded(bucket, at, _GLANCE))
-                rough = numpy.square(self._glances(size) - first[:, None]).sum(axis=0)
-                rows = numpy.argpartition(rough, _SHORTLIST)[:_SHORTLIST]
-            distances = self._distances(bucket, at, heads[rows])
+            rows = self._shortlist(bucket, at, size)
+            distances = self._distances(bucket, at, self._head_values(size)[rows])
             close = numpy.flatnonzero(distances <= _MARGIN * distances.min())
             ranked += [(distances[n], self._by_size[size][rows[n]]) for n in close]
         close_ones = _contenders(ranked)
@@ -121,6 +163,19 @@ class Matcher:
             ranked = [(self._whole_distance(bucket, at, weight), weight) for weight in close_ones]
             close_ones = _contenders(ranked)
         return sorted(close_ones)
+
+    def _shortlist(self, bucket: Bucket, at: int, size: int) -> Array:
+        """The numbers of the weights of that size that deserve a closer look."""
+        count = len(self._by_size[size])
+        if size <= _SMALL or count <= _SHORTLIST:  # Else there may be thousands of experts.
+            return numpy.arange(count)
+        first = self._values(self._rounded(bucket, at, _GLANCE))
+        rough = numpy.square(self._glances(size) - first[:, None]).sum(axis=0)
+        return numpy.argpartition(rough, _SHORTLIST)[:_SHORTLIST]
+
+    def _digest_of(self, weight: Item) -> int:
+        bits = flat(chunk_bits(self._checkpoint, weight))
+        return _crc_of(bits[part] for part in blocks(weight.elements))
 
     def _whole_distance(self, bucket: Bucket, at: int, weight: Item) -> float:
         bits = flat(chunk_bits(self._checkpoint, weight))[:_SMALL]
@@ -160,6 +215,10 @@ class Matcher:
 
     def _values(self, bits: Array) -> Array:
         return numpy.asarray(as_numbers(bits, self._dtype), numpy.float32)
+
+
+def _crc_of(parts: Iterable[Array]) -> int:
+    return functools.reduce(lambda crc, part: zlib_ng.crc32(part.data, crc), parts, 0)
 
 
 def _contenders(ranked: list[tuple[float, Item]]) -> list[Item]:
