@@ -2,26 +2,21 @@
 
 import contextlib
 import functools
-import json
-import os
 import shutil
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from ..runtime.disk import pytorch_format, sidecar
-from ..runtime.disk.durable import sync
+from ..runtime.disk import sidecar
 from ..runtime.disk.journal import finish_interrupted_save
 from ..runtime.errors import CheckpointFixError, Damaged
-from ..runtime.paths import GUARD, LATEST_TRAIN_STATE, MANIFEST, TEMPORARY, TRACKER, is_local
+from ..runtime.paths import GUARD
 from ..runtime.wording import some_of
 from .check.findings import Finding, Report
 from .check.run import check_location
 from .masters.links import Link
+from .publishing import copy_files, drafting, require_megatrons, write_manifest
 from .reader.checkpoint import Checkpoint
 from .reader.facts import read_facts
-from .reader.files import leftovers, read_manifest, sha256_of
-from .reader.locate import Location, iteration_in, require_torch_dist
+from .reader.files import leftovers, read_manifest
 from .reader.rank_zero import RankZero
 from .reader.step_folders import locate_one
 from .rewriting import rebuild_weight, replace_optimizer_classes, set_in_common_state
@@ -48,79 +43,30 @@ def repair(given: str, output: str, team: Team) -> Repair:
         report.add("damaged", error)
         return Repair(given, findings=report.findings)
     with contextlib.suppress(Damaged):  # The check of the copy reports that.
-        require_torch_dist(location.folder)
-        if pytorch_format.read_manifest(location.folder):
-            raise CheckpointFixError(f"{given} is not Megatron's, whose faults `repair` mends")
-    target, result = _new_folder(output, location), Repair(str(location.folder))
-    with tempfile.TemporaryDirectory(prefix=f"{TEMPORARY}repair-", dir=target.parent) as scratch:
-        top = Path(scratch, "copy")
-        copy = location._replace(folder=top / location.name if location.parent else top)
-        _copy(location.folder, copy.folder, team)
-        if location.parent:
-            _write_trackers(location.parent, copy)
-        report, rebuildable = check_location(copy, team)
+        require_megatrons(location.folder, "repair")
+    path, repaired = str(location.folder), []
+    with drafting(location, output, "repair", team) as draft:
+        copy_files(location.folder, draft.folder, team)
+        report, rebuildable = check_location(draft.location, team)
         if report.has("interrupted"):
-            finish_interrupted_save(copy.folder)
-            result.repaired.append("Finished an interrupted save.")
-            report, rebuildable = check_location(copy, team)
+            finish_interrupted_save(draft.folder)
+            repaired.append("Finished an interrupted save.")
+            report, rebuildable = check_location(draft.location, team)
         if report.has(*_BEYOND_REPAIR):
-            return _concluded(Repair(result.path), report, copy.folder, location.folder)
+            report = draft.reworded(report, location.folder)
+            return Repair(path, findings=report.findings, notes=report.notes)
         unmended: list[str] = []
-        result.repaired += _mend(Checkpoint(copy.folder), rebuildable, team, unmended)
-        if result.repaired:
-            report = check_location(copy, team).report
+        repaired += _mend(Checkpoint(draft.folder), rebuildable, team, unmended)
+        if repaired:
+            report = check_location(draft.location, team).report
             if report.has(*_BEYOND_REPAIR):
                 raise CheckpointFixError(f"the copy fails its check: {report.findings[0].problem}")
-        report.notes += unmended
-        if location.parent:
-            if location.notes:
-                result.repaired.append(f"Made both trackers name {location.name}.")
-            if others := set(os.listdir(location.parent)) - set(os.listdir(top)):
-                report.notes.append(
-                    f"The rest of {location.parent} was not copied: {some_of(others)}."
-                )
-        _publish(top, target)
-    result.output = str(target)
-    return _concluded(result, report, copy.folder, target / copy.folder.relative_to(top))
-
-
-def _new_folder(output: str, location: Location) -> Path:
-    if not is_local(output):
-        raise CheckpointFixError(f"{output!r} is not a path on a file system")
-    if os.path.lexists(output):
-        raise CheckpointFixError(f"{output} exists already: repair writes only to a new folder")
-    target = Path(os.path.realpath(output))
-    if any(target.is_relative_to(each) for each in (location.folder, location.parent) if each):
-        raise CheckpointFixError(f"{output} is inside the input, which repair never changes")
-    if not target.parent.is_dir():
-        raise CheckpointFixError(f"the folder {target.parent} does not exist")
-    if not os.access(target.parent, os.W_OK):
-        raise CheckpointFixError(f"the folder {target.parent} is not writable")
-    return target
-
-
-def _copy(source: Path, target: Path, team: Team) -> None:
-    """Follows links, lest a change to the copy go through one into the input."""
-    files: list[Path] = []
-    for folder, folders, names in os.walk(source, onerror=_raise, followlinks=True):
-        here = Path(folder)
-        above = {parent.resolve() for parent in (here, *here.parents)}
-        for name in folders:
-            if any(each.is_relative_to((here / name).resolve()) for each in (*above, target)):
-                raise CheckpointFixError(
-                    f"{here / name} links to a folder that holds it or the output"
-                )
-        (target / here.relative_to(source)).mkdir(parents=True)
-        files += [here / name for name in names]
-
-    def copy_file(path: Path) -> None:
-        if not path.is_file():
-            raise CheckpointFixError(f"{path} is not a file, and cannot be copied")
-        copied = target / path.relative_to(source)
-        shutil.copyfile(path, copied)
-        copied.chmod(path.stat().st_mode & 0o777 | 0o600)
-
-    team.map("Copying", copy_file, files, lambda path: path.stat().st_size if path.exists() else 0)
+        if location.parent and location.notes:
+            repaired.append(f"Made both trackers name {location.name}.")
+        report.notes += unmended + draft.notes_on_the_rest()
+        draft.publish()
+    report = draft.reworded(report, draft.final_folder)
+    return Repair(path, str(draft.target), repaired, report.findings, report.notes)
 
 
 def _mend(
@@ -156,12 +102,7 @@ def _mend(
             notes.append("The common state is pickled in a way that `repair` cannot amend.")
     _update_sidecar(checkpoint, changed)
     if done and manifest:
-        kept = [folder / name for name in manifest if (folder / name).exists()]
-        digests = team.map(f"Writing {MANIFEST}", sha256_of, kept, lambda p: p.stat().st_size)
-        files = {path.name: digest for path, digest in zip(kept, digests, strict=True)}
-        (folder / MANIFEST).write_text(
-            json.dumps({"algorithm": "sha256", "files": files}, indent=2)
-        )
+        write_manifest(folder, manifest, team)
     return done
 
 
@@ -169,32 +110,3 @@ def _update_sidecar(checkpoint: Checkpoint, changed: set[str]) -> None:
     if changed and (saved := checkpoint.stored.sidecar):
         described = {name: sidecar.describe(checkpoint.folder / name) for name in changed}
         sidecar.write(checkpoint.folder, saved.files | described)
-
-
-def _write_trackers(parent: Path, copy: Location) -> None:
-    """So that the output serves as a load path, as the input did."""
-    iteration = iteration_in(copy.name)
-    (copy.folder.parent / TRACKER).write_text(copy.name if iteration is None else str(iteration))
-    if (parent / LATEST_TRAIN_STATE).exists():
-        shutil.copyfile(parent / LATEST_TRAIN_STATE, copy.folder.parent / LATEST_TRAIN_STATE)
-
-
-def _publish(top: Path, target: Path) -> None:
-    for path in (*top.rglob("*"), top):
-        sync(path)
-    target.mkdir()  # Fails if it has appeared meanwhile, where a rename alone might replace it.
-    os.replace(top, target)
-    sync(target.parent)
-
-
-def _concluded(result: Repair, report: Report, scratch: Path, shown: Path) -> Repair:
-    def renamed(text: str) -> str:
-        return text.replace(str(scratch), str(shown))
-
-    result.findings = [each._replace(problem=renamed(each.problem)) for each in report.findings]
-    result.notes = list(map(renamed, report.notes))
-    return result
-
-
-def _raise(error: OSError) -> None:
-    raise error

@@ -55,6 +55,12 @@ class Team:
         self._exchange(None)
         return result
 
+    def on_first_rank(self, function: Callable[[], Result]) -> Result:
+        """Every rank gets its result, or its failure."""
+        own = self.on_every_rank(lambda: None if self.rank else function())
+        result: Result = self._exchange(own)[0]
+        return result
+
     def map(
         self,
         activity: str,
