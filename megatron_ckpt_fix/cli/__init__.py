@@ -13,7 +13,7 @@ from ._output import printable
 
 _COMMANDS = (
     *("doctor", "selftest", "patch", "run"),
-    *("inspect", "check", "diff", "repair"),
+    *("inspect", "check", "diff", "repair", "convert"),
     *("list", "rollback", "prune"),
     "parity",
 )
