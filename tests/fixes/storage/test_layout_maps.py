@@ -89,8 +89,8 @@ def first_map(folder):
 
 
 def unlist_maps(folder):
-    files = sidecar.Sidecar(folder).files
-    sidecar.write(folder, {name: each for name, each in files.items() if "ckpt_map" not in name})
+    if found := sidecar.current(folder):
+        sidecar.write(folder, {k: each for k, each in found.files.items() if "ckpt_map" not in k})
 
 
 def garble_map(folder):
@@ -131,6 +131,12 @@ def saved_over():
 def without_maps():
     folder = saved(new_job(1, tp=2), then=unlist_maps)
     return attempt(folder, new_job(2, dp=2)), attempt(folder, new_job(2, tp=2))
+
+
+def without_maps_in_equal_buckets():
+    experts = {"dp": 4, "experts": True, "expert_count": 4}
+    folder = saved(new_job(1, **experts, expert_ranks=4), then=unlist_maps)
+    return attempt(folder, new_job(2, **experts, expert_ranks=2, expert_tp=2))
 
 
 @with_the_fixes
@@ -302,6 +308,14 @@ def test_what_cannot_be_mapped_resumes_only_on_its_own_layout(seen, case, cause)
 @pytest.mark.sample(case=["frozen_then"])
 def test_state_that_was_never_saved_is_refused(seen, case, cause):
     require_refusal(seen[case][1], cause)
+
+
+@pytest.mark.full("it takes four ranks")
+def test_another_layout_with_buckets_of_the_same_sizes_is_noticed(tmp_path, transformer_engine):
+    with in_job(__name__, ranks=4, path=[transformer_engine], SCRATCH=str(tmp_path)) as jobs:
+        stock, fixed = jobs["without_maps_in_equal_buckets"]
+    assert [rank["error"] for rank in stock] == [""] * 4  # It gives experts each other's state.
+    require_refusal(fixed, "it has no map")
 
 
 @pytest.mark.full("the sweep of layouts freezes parameters too")

@@ -13,12 +13,13 @@ from ... import kinds
 from ...collectives import all_reduce_flags, broadcast_from_rank_0, size
 from ...disk import layout_map
 from ...disk.atlas import Atlas, owner_of
-from ...disk.layout_map import ShardMap, bucket_keys, parse_key
+from ...disk.layout_map import ShardMap, parse_key
 from ...errors import Damaged
 from ...log import log_note, log_warning
 from ...paths import INDEX, AnyPath
 from ..load import begun_context, errors_shared_for
 from ..provenance import note_origin
+from .likeness import has_moved, may_suit_stock
 from .live_maps import State, entries_in, is_main, map_of, parts_in
 from .refusals import NO_MAP, Unmappable, obstacle, refusal
 from .settings import SavedSettings
@@ -138,7 +139,7 @@ class MappedLoad:
 
     def _plan_shard(self, part: State, live: ShardMap, atlas: Atlas | None, flaw: str) -> None:
         if not atlas:
-            if not self._suits_stock(live):
+            if not may_suit_stock(live, self._stored.index, self._is_lenient):
                 raise Unmappable(flaw or NO_MAP)
         elif not (cause := obstacle(live, atlas)):
             self._take(part, live, atlas)
@@ -146,17 +147,8 @@ class MappedLoad:
             saved = atlas.maps.get(live.shard)
             # Without expert parallelism, expert TP gives one shard's ranks different boxes.
             speaks = self._is_whole_job or is_main(part["optimizer"])
-            if not saved or saved.buckets != live.buckets or (speaks and _has_moved(live, saved)):
+            if not saved or saved.buckets != live.buckets or (speaks and has_moved(live, saved)):
                 raise Unmappable(cause)
-
-    def _suits_stock(self, live: ShardMap) -> bool:
-        """Also where the fault is another than the layout, for which there are better words."""
-        tensors = self._stored.index.state_dict_metadata
-        sizes = {at[:2]: tensors[key].size.numel() for at, key in bucket_keys(tensors).items()}
-        return not sizes or all(
-            sizes.get((live.shard, bucket), count if self._is_lenient else None) == count
-            for bucket, count in live.buckets.items()
-        )
 
     def _take(self, part: State, live: ShardMap, atlas: Atlas) -> None:
         settings, transfer = SavedSettings(self._stored, atlas), Transfer(self._stored)
@@ -181,9 +173,3 @@ class MappedLoad:
         from megatron.core.dist_checkpointing.dict_utils import extract_matching_values
 
         self._own, self.request = extract_matching_values(template, lambda e: id(e) in self._values)
-
-
-def _has_moved(live: ShardMap, saved: ShardMap) -> bool:
-    """A new name is no sign of that. Stock needs no names, and would load it."""
-    boxes = {(run.bucket, run.start, run.key): run.box for run in saved.runs}
-    return any(boxes.get((run.bucket, run.start, run.key), run.box) != run.box for run in live.runs)
