@@ -8,11 +8,12 @@ import dataclasses
 import functools
 import gc
 import os
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from measuring import forget_peak, peak_megabytes, resident_megabytes
 
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import FULLY, GATHERED, LEGACY, Adam, Scenario, Shape
@@ -27,13 +28,7 @@ _OPTIMIZERS = (
 )
 
 
-def _resident(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1])
-
-
-def _measure(scenario: Scenario, folder: Path, resume: bool) -> tuple[int, int]:
+def _measure(scenario: Scenario, folder: Path, resume: bool) -> tuple[float, float]:
     """The peak, and what stays, above a process that has done the same with a tiny model."""
     from megatron.core import parallel_state
 
@@ -43,16 +38,16 @@ def _measure(scenario: Scenario, folder: Path, resume: bool) -> tuple[int, int]:
     for shape, checkpoint in ((Shape(), folder / "tiny"), (_SHAPE, folder / "large")):
         parallel_state.destroy_model_parallel()
         gc.collect()
-        base = _resident("VmRSS")
+        base = resident_megabytes()
         job = Job(dataclasses.replace(scenario, shape=shape), seed=1)
-        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+        forget_peak()
         if resume:
             saving.load(job, checkpoint)
         else:
             job.train_step(1)
             job.train_step(2)
             job.optimizer.zero_grad()
-        peak, kept = _resident("VmHWM") - base, _resident("VmRSS") - base
+        peak, kept = peak_megabytes() - base, resident_megabytes() - base
         if not resume:
             saving.save(job, checkpoint)
     return peak, kept
@@ -80,7 +75,7 @@ def _report(adam: Adam) -> None:
                     except RankFailed:
                         cells.append("crash")
             print(
-                f"| {optimizer.name} | `{name}` | {live // 1024} MB | {' | '.join(cells)} |",
+                f"| {optimizer.name} | `{name}` | {live:.0f} MB | {' | '.join(cells)} |",
                 flush=True,
             )
 

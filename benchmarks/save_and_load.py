@@ -9,8 +9,6 @@ import gc
 import logging.handlers
 import multiprocessing
 import os
-import re
-import resource
 import shutil
 import statistics
 import subprocess
@@ -19,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from measuring import cpu_seconds, forget_peak, peak_megabytes, resident_megabytes
 
 from megatron_ckpt_fix.runtime.settings import DISABLE
 from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
@@ -33,17 +33,6 @@ class _Cost(NamedTuple):
     cpu: float
     megabytes: float
     fsync: float
-
-
-def _cpu() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
-
-def _resident(field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) / 1024
 
 
 def _measure(scenario: Scenario, folder: Path, is_save: bool) -> _Cost:
@@ -67,15 +56,15 @@ def _measure(scenario: Scenario, folder: Path, is_save: bool) -> _Cost:
     if is_save:
         job.train_step(1)
     dist.barrier()
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
-    base, start = _resident("VmRSS"), _cpu()
+    forget_peak()
+    base, start = resident_megabytes(), cpu_seconds()
     if is_save:
         saving.save(job, folder)
     else:
         saving.load(job, folder)
         job.optimizer.zero_grad()
         job.optimizer.prepare_grads()  # The guard does all its work by here.
-    cost = _Cost(_cpu() - start, _resident("VmHWM") - base, waited.value)
+    cost = _Cost(cpu_seconds() - start, peak_megabytes() - base, waited.value)
     is_guarded = not (is_save or dist.get_rank() or os.environ[DISABLE])
     assert is_guarded == any("resume verified" in record.getMessage() for record in log.buffer)
     return cost

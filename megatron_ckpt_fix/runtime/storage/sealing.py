@@ -40,9 +40,7 @@ def seal_files(folder: Path, names: list[str], attached: dict[str, bytes] | None
     """Takes those that this rank wrote."""
     entries = {}
     with failing_together():
-        for name, content in (attached or {}).items():
-            with replacing(folder / name, follow_link=False) as temporary:
-                Path(temporary).write_bytes(content)
+        _write_attached(folder, attached or {})
         for name in [*names, *(attached or ())]:
             # An older save's broken leftover gets no entry, so no load will accept it.
             with contextlib.suppress(Damaged):
@@ -57,6 +55,12 @@ def reseal_index(checkpoint: AnyPath) -> None:
     if sidecar.is_expected(folder) and (folder / SIDECAR).exists():
         files = sidecar.Sidecar(folder).files
         sidecar.write(folder, files | {INDEX: sidecar.describe(folder / INDEX)})
+
+
+def _write_attached(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        with replacing(folder / name, follow_link=False) as temporary:
+            Path(temporary).write_bytes(content)
 
 
 def _write(folder: Path, parts: list[dict[str, sidecar.Entry]]) -> None:
