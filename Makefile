@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n2 --dist=loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test full lint fix newest matrix loops old-torch docs patches tree image-test
-.PHONY: frameworks sweep faults requeues pretrained full-size benchmark
+.PHONY: frameworks sweep layouts faults requeues pretrained full-size benchmark
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -20,7 +20,8 @@ test: lint
 
 full: lint
 	$(PYTEST) -m "not release"  # The matrix runs the others, on this release too.
-	$(MAKE) matrix loops frameworks old-torch sweep faults requeues pretrained full-size docs patches
+	$(MAKE) matrix loops frameworks old-torch sweep layouts faults requeues pretrained full-size
+	$(MAKE) docs patches
 
 # One fix: make fix NAME=shared-step-tensor
 fix: .venv/installed
@@ -68,6 +69,10 @@ image-test: .venv/installed
 
 sweep: .venv/installed
 	$(BIN)/nox --session sweep -- $(RELEASES)
+
+# The named pairs of layouts, and a pair for each seed. SEEDS and RELEASES work as for `requeues`.
+layouts: .venv/installed
+	SEEDS=$(or $(SEEDS),40) $(BIN)/nox --session layouts -- $(RELEASES)
 
 faults: .venv/installed
 	$(BIN)/nox --session faults -- $(RELEASES)

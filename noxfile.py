@@ -33,6 +33,7 @@ _NOT_ON_NEWEST = (
     "tests/fixes/storage/test_pickles.py",
     "tests/fixes/storage/test_save_side_effects.py",
     "tests/fixes/test_leaking_forks.py",
+    "tests/layouts",
     "tests/patching/test_patched_tree.py::test_live_and_patched_functions",
     "tests/patching/test_patched_tree.py::test_reverse_restores_this_release",
 )
@@ -160,6 +161,20 @@ def sweep(session: nox.Session) -> None:
             session.run(python, *command, env=_path(*base, *extras))
             test = "-m", "pytest", "-q", _CHECK_OF_SCENARIOS
             session.run(python, *test, env={"KEPT_BY_SELFTEST": kept})
+
+
+@nox.session(python=False, default=False)
+def layouts(session: nox.Session) -> None:
+    """`make layouts`: the whole sweep of pairs of layouts, of which the matrix runs a few."""
+    chosen = list(_environments(session, session.posargs or releases.WITH_SERIES))
+    command = "-m", "pytest", "-q", "tests/layouts"
+    with ThreadPoolExecutor(2) as pool:
+        runs = [
+            pool.submit(session.run, python, *command, env=_path(*base))
+            for _, python, base in chosen
+        ]
+    for run in runs:
+        run.result()
 
 
 @nox.session(python=False, default=False)

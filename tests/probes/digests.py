@@ -8,7 +8,8 @@ import torch
 
 
 def fingerprint(model: torch.nn.Module, optimizer: Any, losses: Any) -> dict[str, str]:
-    outer = [part.optimizer for part in getattr(optimizer, "chained_optimizers", [optimizer])]
+    parts = getattr(optimizer, "chained_optimizers", [optimizer])
+    outer = [part.optimizer for part in parts if part.optimizer]  # None if it trains nothing.
     inner = [sub for each in outer for sub in getattr(each, "sub_optimizers", [each])]
     owned = [
         (param, each.state.get(param, {}), group, each)

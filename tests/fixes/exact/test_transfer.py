@@ -42,7 +42,7 @@ def resumed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sample(layout=["dp2-to-dp3", "tp2-to-dp2"])
+@pytest.mark.sample(layout=["mapped-tp2-to-dp3", "tp2-to-dp2"])
 def test_another_layout(layout, resumed):
     assert resumed(layout, *LAYOUTS[layout]) == []
 
