@@ -117,7 +117,7 @@ def _optimizer_config(scenario: Scenario, rate: float) -> Any:
     )
 
 
-def _batch(step: int, vocabulary: int, length: int) -> torch.Tensor:
+def _batch(step: int, vocabulary: int, length: int = SEQUENCE) -> torch.Tensor:
     seed = 1000 * step + parallel_state.get_data_parallel_rank(with_context_parallel=True)
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(vocabulary, (_BATCH, length + 1), generator=generator).cuda()

@@ -124,6 +124,8 @@ def _is_possible(s):
         and (s.pp == 2 or not s.virtual)
         and s.dp * s.cp % s.instances == 0
         and s.tp * s.dp * s.cp % (s.ep * expert_tp * s.instances) == 0
+        # Else a rank may hold only the gap between two of these tiny parameters, and cannot save.
+        and (s.dp * s.cp < 4 * s.instances or not s.bucket_size)
         # Else 0.16.1 averages the gradients of different parts of an expert.
         and (s.ep > 1 or expert_tp == s.tp)
     )
