@@ -14,6 +14,7 @@ _RESUMES_ON = {
     "any": "any layout",
     "other-data-parallel-sizes": "another data-parallel size, with the rest of the layout and the "
     "buckets as they were; the weights alone on any layout",
+    "same-tensor-parallel-size": "any layout with the same tensor-parallel sizes",
     "with-expert-parallelism": "layouts with expert parallelism",
     "without-expert-parallelism": "layouts without expert parallelism",
     "none": "no layout for certain, as the notes explain",

@@ -16,6 +16,7 @@ from .reader.facts import Facts, is_number, read_facts
 from .reader.files import damaged_files, open_checkpoint
 from .reader.locate import locate
 from .reader.rank_zero import RankZero
+from .reader.reach import reach_of
 from .reader.step_folders import Found
 from .workers import Team
 
@@ -28,7 +29,6 @@ _AXES = {
     "expert_tensor": "expert_tensor_parallel_size",
     "data": "data_parallel_size",
 }
-_BOUND_TO_LAYOUT = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_space")
 _BY_EXPERTS: dict[bool | None, str] = {
     True: "with-expert-parallelism",
     False: "without-expert-parallelism",
@@ -49,11 +49,10 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     writers = {found[1] for item in checkpoint.items if (found := SHARD.match(item.file))}
     layout = {axis: facts.settings.get(name) for axis, name in _AXES.items()}
     optimizer = _optimizer(checkpoint, facts)
-    is_bound = optimizer and facts.format in _BOUND_TO_LAYOUT
-    with_fixes = "other-data-parallel-sizes" if is_bound else "any"
+    on_stock, with_fixes, advice = reach_of(checkpoint, facts.format if optimizer else None)
     rank_zero = RankZero(checkpoint, facts)
     flaws = [f"{flaw.problem}. `check` says what to do." for flaw in rank_zero.flaws]
-    on_stock = "none" if flaws else _BY_EXPERTS.get(rank_zero.needs_expert_parallelism, with_fixes)
+    on_stock = "none" if flaws else _BY_EXPERTS.get(rank_zero.needs_expert_parallelism, on_stock)
     if optimizer and checkpoint.common in lost:  # It would have told the optimizer's format.
         on_stock = with_fixes = "unknown"
     unread = [f"What {some_of(item.key for item in lost)} held is not shown."] if lost else []
@@ -72,7 +71,13 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
         "bytes": _sizes(checkpoint),
         "classes": sorted(checkpoint.index_names | classes),
         "damage": [damage[name] for name in sorted(damage)],
-        "notes": [*location.notes, *filter(None, [facts.run_config_damage]), *unread, *flaws],
+        "notes": [
+            *location.notes,
+            *filter(None, [facts.run_config_damage]),
+            *unread,
+            *flaws,
+            *advice,
+        ],
     }
 
 

@@ -14,7 +14,7 @@ from states import bucket, common, random, seal
 
 from megatron_ckpt_fix.runtime.disk import layout_map, sidecar
 from megatron_ckpt_fix.runtime.disk.boxes import Box
-from megatron_ckpt_fix.runtime.disk.layout_map import Run, ShardMap
+from megatron_ckpt_fix.runtime.disk.layout_map import Run, ShardMap, Unplaced
 from tools.synthetic import Piece, Sharded, write
 
 STATES = ("param", "exp_avg", "exp_avg_sq")
@@ -238,6 +238,12 @@ def store_by_name(folder, values, saved_groups=None):
     shared = common()
     shared["optimizer"]["optimizer"]["param_groups"] = saved_groups or groups()
     return write(folder, entries, shared)
+
+
+def unplace(shard, key):
+    runs = [run for run in shard.runs if run.key != key]
+    gone = [Unplaced(r.bucket, r.start, r.box.size, key) for r in shard.runs if r.key == key]
+    return shard._replace(runs=runs, unplaced=gone)
 
 
 def make_stale(values, key, where=...):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ...runtime.disk.layout_map import ShardMap
 from ...runtime.paths import COMMON, SIDECAR
 from ...runtime.wording import some_of
 from ..reader import keys, verl
@@ -10,6 +11,8 @@ from ..reader.facts import Facts, is_number
 from ..reader.files import absent_loop_files, leftovers
 from ..reader.locate import Location, iteration_in
 from ..reader.rank_zero import RankZero
+from ..reader.saved_maps import usable_maps
+from ..workers import Team
 from .findings import Report
 
 _OVERFLOWS_AT_START = 32  # A loss scale that starts at 2**32 halves at each skipped update.
@@ -28,6 +31,16 @@ def check_folder(checkpoint: Checkpoint, report: Report) -> None:
         )
     if checkpoint.stored.lacks_sidecar:
         report.notes.append(f"{SIDECAR} is missing, so a file from another save is not noticed.")
+
+
+def check_maps(checkpoint: Checkpoint, team: Team, report: Report) -> list[ShardMap]:
+    """Gives them, if they can be used."""
+    saved = team.on_every_rank(lambda: usable_maps(checkpoint))
+    if saved.is_damaged:
+        report.add("map-unusable", saved.flaw)
+    elif saved.flaw:
+        report.notes.append(f"Its maps were not checked: {saved.flaw}.")
+    return saved.maps
 
 
 def check_facts(checkpoint: Checkpoint, location: Location, facts: Facts, report: Report) -> None:

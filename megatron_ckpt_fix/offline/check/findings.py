@@ -20,6 +20,12 @@ _CAUSES_AND_REMEDIES = {
         "The job was killed after the new checkpoint was complete. Nothing is lost.",
         f"Load it once with the fixes and write access, or make a whole copy with {_REPAIR}.",
     ),
+    "map-unusable": (
+        "A copy left the map out, or it was changed afterwards. No state is lost, and the "
+        "checkpoint still resumes on the layout that saved it.",
+        "Copy the map again. Or, for another layout, use `megatron-ckpt-fix convert`, which tries "
+        "to infer it.",
+    ),
     "manifest-mismatch": (
         "The file was changed after the save, or integrity.json is left from an older save.",
         "Restore the file. If the manifest is the old one, remove it, and load without "

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Set
 from dataclasses import dataclass
 
+from ...runtime.disk.layout_map import ShardMap
 from ...runtime.paths import COMMON
 from ...runtime.wording import some_of
 from ..masters.links import Link, Links
@@ -22,12 +23,13 @@ _QUANTISING = ("fp8_param_gather", "fp4_param_gather", "fp4_param")
 _ENOUGH_FOR_A_SHARE = 64
 
 
-def why_not_comparable(checkpoint: Checkpoint, facts: Facts) -> str:
+def why_not_comparable(checkpoint: Checkpoint, facts: Facts, maps: list[ShardMap]) -> str:
     if any(facts.settings.get(name) is True for name in _QUANTISING):
         return f"{_NOT_COMPARED}, which were quantised."
     if facts.settings.get("main_params_dtype") in ("torch.float16", "torch.bfloat16"):
         return f"{_NOT_COMPARED}: they were kept in 16 bits."
-    if any(value for name, value in facts.settings.items() if name.endswith("glu_interleave_size")):
+    sizes = (size for name, size in facts.settings.items() if name.endswith("glu_interleave_size"))
+    if any(sizes) or any(shard.interleaved for shard in maps):
         return f"{_NOT_COMPARED}: with GLU interleaving, the two are stored in different orders."
     if any(map(keys.is_gathered_state, checkpoint.objects)):
         return f"{_NOT_COMPARED}: dp_zero_gather_scatter does not show where a parameter ends."

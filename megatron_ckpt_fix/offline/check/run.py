@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...runtime import settings
 from ...runtime.disk.allowlist import GETATTR, KNOWN, NESTING, RESOLVE
+from ...runtime.disk.layout_map import ShardMap
 from ...runtime.errors import Damaged
 from ...runtime.optimizer_names import OPTIMIZERS
 from ...runtime.paths import COMMON, MANIFEST, RUN_CONFIG
@@ -20,7 +21,7 @@ from ..reader.files import damaged_files, open_checkpoint, read_manifest, sha256
 from ..reader.locate import Interrupted, Location, locate
 from ..reader.step_folders import Found
 from ..workers import Team
-from .consistency import check_facts, check_folder
+from .consistency import check_facts, check_folder, check_maps
 from .findings import Report
 from .lost_step import check_step_is_saved
 from .rounding import Judge, why_not_comparable
@@ -65,7 +66,7 @@ def check_location(location: Location, team: Team, quick: bool = False) -> Check
         checkpoint = open_checkpoint(location.folder, team)
         damage = damaged_files(checkpoint, team)
         check_folder(checkpoint, report)
-        facts = None
+        maps, facts = check_maps(checkpoint, team, report), None
         try:
             facts = read_facts(checkpoint, location.name, team)
             if facts.run_config_damage:
@@ -74,7 +75,7 @@ def check_location(location: Location, team: Team, quick: bool = False) -> Check
         except Damaged as error:
             damage.setdefault(_UNKNOWN_FILE, str(error))
         if not quick:
-            rebuildable = _check_bytes(checkpoint, facts, damage, team, report)
+            rebuildable = _check_bytes(checkpoint, facts, maps, damage, team, report)
         _check_manifest(location.folder, set(damage), quick, team, report)
     except Damaged as error:
         report.add("interrupted" if isinstance(error, Interrupted) else "damaged", error)
@@ -84,11 +85,16 @@ def check_location(location: Location, team: Team, quick: bool = False) -> Check
 
 
 def _check_bytes(
-    checkpoint: Checkpoint, facts: Facts | None, damage: dict[str, str], team: Team, report: Report
+    checkpoint: Checkpoint,
+    facts: Facts | None,
+    maps: list[ShardMap],
+    damage: dict[str, str],
+    team: Team,
+    report: Report,
 ) -> list[Link]:
     """Adds each further file that is damaged to `damage`."""
-    buckets, links = buckets_of(checkpoint), None
-    obstacle = why_not_comparable(checkpoint, facts) if facts else ""
+    buckets, links = buckets_of(checkpoint, maps), None
+    obstacle = why_not_comparable(checkpoint, facts, maps) if facts else ""
     if facts and not (damage or obstacle):
         try:
             links = find_links(checkpoint, buckets, facts, team)

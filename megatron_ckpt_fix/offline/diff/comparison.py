@@ -31,15 +31,26 @@ class Tally(NamedTuple):
         )
 
 
-def compare_bits(one: Array, other: Array, dtype: str, tolerance: Tolerance | None) -> Tally:
-    """Both have the same shape. A tolerance is for floats alone: counters and seeds have none."""
-    tally = Tally(one.size)
+def compare_bits(
+    one: Array, other: Array, dtypes: tuple[str, str], tolerance: Tolerance | None
+) -> Tally:
+    """Both have the same shape. If their types differ, both are compared as float32.
+
+    A tolerance is for floats alone: counters and seeds have none.
+    """
+    tally, is_mixed = Tally(one.size), dtypes[0] != dtypes[1]
     for block in _blocks(one.shape):
-        if not _are_equal(one[block], other[block]):
-            where = one[block] != other[block]
-            found = _measure(one[block][where], other[block][where], dtype, tolerance)
-            tally = tally.plus(found)
+        a, b = one[block], other[block]
+        if is_mixed:
+            a, b = map(_as_float32, (a, b), dtypes)
+        if not _are_equal(a, b):
+            where, dtype = a != b, "float32" if is_mixed else dtypes[0]
+            tally = tally.plus(_measure(a[where], b[where], dtype, tolerance))
     return tally
+
+
+def _as_float32(bits: Array, dtype: str) -> Array:
+    return numpy.asarray(as_numbers(bits, dtype), numpy.float32).view(numpy.uint32)
 
 
 def _are_equal(one: Array, other: Array) -> bool:

@@ -81,7 +81,7 @@ def _difference(
     one, other = map(_as_array, leaves, opened)
     if not (one and other and (one[0].shape, one[1]) == (other[0].shape, other[1])):
         return Difference(key, _describe(a), _describe(b))
-    tally = compare_bits(one[0], other[0], one[1], tolerance)
+    tally = compare_bits(one[0], other[0], (one[1], other[1]), tolerance)
     if not tally.differing:
         return None
     a, b = (as_number(side.archive, leaf) for side, leaf in zip(opened, leaves, strict=True))

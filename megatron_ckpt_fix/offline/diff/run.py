@@ -7,23 +7,35 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...runtime.disk.layout_map import ShardMap
 from ...runtime.errors import CheckpointFixError
 from ..masters.buckets import buckets_of
 from ..masters.links import Links, find_links
+from ..masters.pieces import PieceReader
 from ..reader import keys
-from ..reader.catalogue import Item, Tensor
+from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts, read_facts
 from ..reader.files import companions, open_complete
 from ..reader.step_folders import locate_one
 from ..workers import Team
 from .comparison import Tally, Tolerance
-from .layouts import incomparable
-from .objects import Difference, Pair, compare_objects
-from .tensors import compare_chunk, describe, overlaps
+from .layouts import plan_for
+from .objects import Compared, Difference, Pair, compare_objects
+from .optimizer_settings import compare_settings
+from .optimizer_state import are_one_type, by_model_tensor, with_every_copy
+from .tensors import Stored, compare_piece, overlaps
 
 # They describe the buckets, whose padded sizes depend on the number of data-parallel ranks.
 _BOOKKEEPING = "*optimizer.distributed.*.per_bucket_numel*"
+# These say only how the state is stored, or are compared in another way once it is translated.
+_OF_THE_FORMAT = (
+    "*optimizer.distributed.*.optimizer",
+    "*optimizer.distributed.*.grad_scaler",
+    "common.optimizer",
+    "common.content_metadata.distrib_optim_*",
+    "common.content_metadata.chained_optim_avoid_prefix",
+)
 
 
 @dataclass
@@ -57,18 +69,22 @@ class _Differ:
         ]
         self._result = Diff(str(locations[0].folder), str(locations[1].folder))
         self._result.notes += [note for location in locations for note in location.notes]
-        self._obstacles = incomparable(self._first, self._second, self._facts)
+        self._plan = plan_for(self._sides, self._facts, team)
+        self._result.notes += self._plan.notes
         self._skipped: set[str] = set()
 
     def run(self) -> Diff:
         result = self._result
         self._compare_tensors()
         self._compare_objects()
+        if self._plan.is_translated:
+            self._take(compare_settings(self._facts, self._plan.maps, self._tolerance, self._skips))
         self._compare_files()
+        self._skipped.update(map(self._skips, self._plan.unplaced))
         result.differences.sort(key=lambda difference: difference.key)
         result.not_compared = [
             " --ignore ".join([f"{reason} To leave it out, add", *map(shlex.quote, patterns)])
-            for reason, patterns in self._obstacles.items()
+            for reason, patterns in self._plan.obstacles.items()
             if reason in self._skipped
         ]
         unused = (pattern for pattern in self._ignore if pattern not in self._skipped)
@@ -82,10 +98,10 @@ class _Differ:
 
     def _skips(self, key: str) -> str:
         """The pattern or the reason for which the key is left out, if it is."""
-        for pattern in (*self._ignore, _BOOKKEEPING):
+        for pattern in (*self._ignore, _BOOKKEEPING, *_OF_THE_FORMAT * self._plan.is_translated):
             if keys.matches(key, pattern):
                 return pattern
-        for reason, patterns in self._obstacles.items():
+        for reason, patterns in self._plan.obstacles.items():
             if any(keys.matches(key, pattern) for pattern in patterns):
                 return reason
         return ""
@@ -96,51 +112,73 @@ class _Differ:
         return not reason
 
     def _compare_tensors(self) -> None:
-        pairs, tasks, expected = self._comparable_tensors(), [], {}
-        gaps = [self._gaps(*side) for side in zip(self._sides, self._facts, strict=True)]
-        for a, b in pairs:
-            chunks = _without(gaps[0], a), _without(gaps[1], b)
-            tasks += overlaps(*chunks)
-            expected[a.key] = max(sum(chunk.elements for chunk in each) for each in chunks)
-            self._result.padding += max(a.stored_elements, b.stored_elements) - expected[a.key]
-        tasks.sort(key=lambda task: task.chunk)
-        compare = functools.partial(compare_chunk, self._first, self._second, self._tolerance)
+        pairs = self._comparable_tensors()
+        tasks = sorted((t for pair in pairs for t in overlaps(*pair)), key=lambda t: t.piece)
+        readers = (PieceReader(side, checks_crcs=False) for side in self._sides)
+        compare = functools.partial(compare_piece, *readers, self._tolerance)
         tallies: dict[str, Tally] = defaultdict(Tally)
-        found = self._team.map("Comparing tensors", compare, tasks, lambda task: task.chunk.length)
+        found = self._team.map("Comparing tensors", compare, tasks, lambda task: task.cost)
         for task, tally in zip(tasks, found, strict=True):
-            tallies[task.chunk.key] = tallies[task.chunk.key].plus(tally)
+            tallies[task.key] = tallies[task.key].plus(tally)
         for a, b in pairs:
-            self._report_tensor(a, b, tallies[a.key], expected[a.key])
+            self._report_tensor(a, b, tallies[a.key])
 
-    def _comparable_tensors(self) -> list[tuple[Tensor, Tensor]]:
+    def _comparable_tensors(self) -> list[tuple[Stored, Stored]]:
         """Reports the others."""
-        one, other = ({keys.neutral(k): t for k, t in c.tensors.items()} for c in self._sides)
+        one, other = map(self._tensors, self._sides, self._facts, self._plan.maps)
         pairs = []
         for key in one | other:
             a, b = one.get(key), other.get(key)
             names = [tensor.key for tensor in (a, b) if tensor]
             if not all(map(self._is_wanted, names)):
                 continue
-            if a and b and (a.dtype, a.shape) == (b.dtype, b.shape):
+            if a and b and a.shape == b.shape and self._have_one_type(a, b):
                 pairs.append((a, b))
             else:
-                self._add(Difference(names[0], a and describe(a), b and describe(b)))
+                self._add(Difference(names[0], a and str(a), b and str(b)))
         return pairs
 
-    def _report_tensor(self, a: Tensor, b: Tensor, tally: Tally, expected: int) -> None:
+    def _tensors(self, side: Checkpoint, facts: Facts, maps: list[ShardMap]) -> dict[str, Stored]:
+        """By keys that are the same on both sides, and without the padding."""
+        gaps, found, padding = self._gaps(side, facts, maps), {}, 0
+        plan = self._plan
+        for key, tensor in side.tensors.items():
+            role = keys.role_of(key)
+            chunks = [
+                c for c in tensor.chunks if not (role.bucket and (role.bucket, *c.offsets) in gaps)
+            ]
+            if role.bucket and not self._skips(key):
+                padding += tensor.stored_elements - sum(chunk.elements for chunk in chunks)
+            is_mapped = role.bucket and (plan.has_same_maps or plan.is_translated)
+            if not (is_mapped or (role.weight and plan.is_translated)):
+                found[keys.neutral(key)] = Stored.of(tensor, chunks)
+        self._result.padding = max(self._result.padding, padding)
+        if plan.is_translated:
+            return found | self._team.on_every_rank(lambda: by_model_tensor(side, maps))
+        return found | with_every_copy(side, maps) if plan.has_same_maps else found
+
+    def _have_one_type(self, a: Stored, b: Stored) -> bool:
+        is_reformatted = self._facts[0].format != self._facts[1].format and keys.is_optimizer(a.key)
+        return are_one_type(a.dtype, b.dtype) if is_reformatted else a.dtype == b.dtype
+
+    def _report_tensor(self, a: Stored, b: Stored, tally: Tally) -> None:
         self._result.tensors += 1
         self._result.elements += tally.compared
         if tally.differing:
-            self._add(Difference(a.key, describe(a), describe(b), tally))
-        elif tally.compared < expected and not (a.is_complete and b.is_complete):
+            self._add(Difference(a.key, str(a), str(b), tally))
+        elif tally.compared < max(a.elements, b.elements) and not self._are_whole(a, b):
             shared = f"stored elements, {tally.compared:,} of them shared"
-            one, other = (f"{tensor.stored_elements:,} {shared}" for tensor in (a, b))
-            self._add(Difference(a.key, one, other))
+            self._add(Difference(a.key, f"{a.elements:,} {shared}", f"{b.elements:,} {shared}"))
 
-    def _gaps(self, checkpoint: Checkpoint, facts: Facts) -> set[tuple[str, int]]:
-        buckets = buckets_of(checkpoint)
+    def _are_whole(self, *tensors: Stored) -> bool:
+        """Then one side has only failed to tell some padding from state."""
+        listed = (side.tensors.get(t.key) for side, t in zip(self._sides, tensors, strict=True))
+        return all(tensor and tensor.is_complete for tensor in listed)
+
+    def _gaps(self, side: Checkpoint, facts: Facts, maps: list[ShardMap]) -> set[tuple[str, int]]:
+        buckets = buckets_of(side, maps)
         doubtful = [bucket for bucket in buckets if bucket.possible_gaps]
-        settled = find_links(checkpoint, doubtful, facts, self._team).gaps if doubtful else set()
+        settled = find_links(side, doubtful, facts, self._team).gaps if doubtful else set()
         return Links.of_gaps(buckets).gaps | settled
 
     def _compare_objects(self) -> None:
@@ -155,9 +193,12 @@ class _Differ:
         first, second = self._sides
         compare = functools.partial(compare_objects, first, second, self._tolerance, self._skips)
         for found in self._team.map("Comparing objects", compare, pairs, lambda p: p.a.length):
-            self._result.values += found.values
-            self._result.differences += found.differences
-            self._skipped |= found.skipped
+            self._take(found)
+
+    def _take(self, found: Compared) -> None:
+        self._result.values += found.values
+        self._result.differences += found.differences
+        self._skipped |= found.skipped
 
     def _compare_files(self) -> None:
         one, other = map(companions, self._sides)
@@ -170,11 +211,6 @@ class _Differ:
 
     def _add(self, difference: Difference) -> None:
         self._result.differences.append(difference)
-
-
-def _without(gaps: set[tuple[str, int]], tensor: Tensor) -> list[Item]:
-    bucket = keys.role_of(tensor.key).bucket
-    return [chunk for chunk in tensor.chunks if not (bucket and (bucket, *chunk.offsets) in gaps)]
 
 
 def _objects(checkpoint: Checkpoint) -> dict[str, Item]:

@@ -1,77 +1,89 @@
-"""Compares two tensors, however each is cut into chunks."""
+"""Compares two tensors, however each is cut into pieces."""
 
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..reader.arrays import chunk_bits
+from ...runtime.disk.boxes import Box
+from ..masters.pieces import Piece, PieceReader
 from ..reader.catalogue import Item, Tensor
-from ..reader.checkpoint import Checkpoint
 from .comparison import Tally, Tolerance, compare_bits
 
 
-class Overlaps(NamedTuple):
-    """A chunk of the first checkpoint, and the second's that share elements with it."""
+class Stored(NamedTuple):
+    """A tensor of the index, or one state of a model tensor, wherever that is kept."""
 
-    chunk: Item
-    others: list[Item]
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+    @classmethod
+    def of(cls, tensor: Tensor, chunks: Iterable[Item]) -> "Stored":
+        pieces = [Piece(c, 0, Box(c.offsets, c.sizes)) for c in chunks if c.elements]
+        return cls(tensor.key, tensor.dtype, tensor.shape, pieces)
+
+    @property
+    def elements(self) -> int:
+        return sum(piece.box.size for piece in self.pieces)
 
     def __str__(self) -> str:
-        return str(self.chunk)
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Overlaps(NamedTuple):
+    """A piece of the first checkpoint, and the second's that share elements with it."""
+
+    piece: Piece
+    others: list[Piece]
+    key: str
+    dtypes: tuple[str, str]
+
+    def __str__(self) -> str:
+        return str(self.piece.chunk)
+
+    @property
+    def cost(self) -> int:
+        return self.piece.chunk.length * self.piece.box.size // self.piece.chunk.elements
 
 
 class _Grid:
-    """Finds chunks by a search along one axis after the other."""
+    """Finds pieces by a search along one axis after the other."""
 
-    def __init__(self, chunks: Sequence[Item], axis: int = 0) -> None:
-        self._chunks, self._axis = chunks, axis
+    def __init__(self, pieces: Sequence[Piece], axis: int = 0) -> None:
+        self._pieces, self._axis = pieces, axis
         rows = defaultdict(list)
-        for chunk in chunks if len(chunks) > 1 and axis < len(chunks[0].offsets) else ():
-            rows[chunk.offsets[axis]].append(chunk)
+        for piece in pieces if len(pieces) > 1 and axis < len(pieces[0].box.shape) else ():
+            rows[piece.box.offset[axis]].append(piece)
         self._starts = sorted(rows)
         self._rows = [_Grid(rows[start], axis + 1) for start in self._starts]
-        ends = (start + max(c.sizes[axis] for c in rows[start]) for start in self._starts)
+        ends = (start + max(p.box.shape[axis] for p in rows[start]) for start in self._starts)
         self._reach = list(itertools.accumulate(ends, max))
 
-    def overlapping(self, chunk: Item) -> list[Item]:
+    def overlapping(self, box: Box) -> list[Piece]:
         if not self._rows:
-            return [each for each in self._chunks if all(a < b for a, b in _shared(chunk, each))]
-        first = bisect.bisect_right(self._reach, chunk.offsets[self._axis])
-        last = bisect.bisect_left(self._starts, _ends(chunk)[self._axis])
-        return [each for row in self._rows[first:last] for each in row.overlapping(chunk)]
+            return [each for each in self._pieces if each.box.shared_with(box).size]
+        start = box.offset[self._axis]
+        first = bisect.bisect_right(self._reach, start)
+        last = bisect.bisect_left(self._starts, start + box.shape[self._axis])
+        return [each for row in self._rows[first:last] for each in row.overlapping(box)]
 
 
-def overlaps(one: Sequence[Item], other: Sequence[Item]) -> list[Overlaps]:
-    grid = _Grid(other)
-    return [Overlaps(chunk, grid.overlapping(chunk)) for chunk in one if chunk.elements]
+def overlaps(one: Stored, other: Stored) -> list[Overlaps]:
+    grid, dtypes = _Grid(other.pieces), (one.dtype, other.dtype)
+    return [Overlaps(piece, grid.overlapping(piece.box), one.key, dtypes) for piece in one.pieces]
 
 
-def compare_chunk(
-    first: Checkpoint, second: Checkpoint, tolerance: Tolerance | None, task: Overlaps
+def compare_piece(
+    first: PieceReader, second: PieceReader, tolerance: Tolerance | None, task: Overlaps
 ) -> Tally:
-    tally, bits = Tally(), chunk_bits(first, task.chunk)
+    tally, bits = Tally(), first.bits(task.piece)
     for other in task.others:
-        box = _shared(task.chunk, other)
-        pair = bits[_within(task.chunk, box)], chunk_bits(second, other)[_within(other, box)]
-        tally = tally.plus(compare_bits(*pair, first.tensors[task.chunk.key].dtype, tolerance))
+        box = task.piece.box.shared_with(other.box)
+        # With a new axis, a scalar stays an array.
+        a = bits[(None, *box.within(task.piece.box))]
+        b = second.bits(other)[(None, *box.within(other.box))]
+        tally = tally.plus(compare_bits(a, b, task.dtypes, tolerance))
     return tally
-
-
-def describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
-
-
-def _ends(chunk: Item) -> tuple[int, ...]:
-    return tuple(at + size for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
-
-
-def _shared(one: Item, other: Item) -> list[tuple[int, int]]:
-    starts, ends = map(max, one.offsets, other.offsets), map(min, _ends(one), _ends(other))
-    return list(zip(starts, ends, strict=True))
-
-
-def _within(chunk: Item, box: list[tuple[int, int]]) -> tuple[slice | None, ...]:
-    spans = (slice(a - at, b - at) for (a, b), at in zip(box, chunk.offsets, strict=True))
-    return None, *spans  # With a new axis, a scalar stays an array.

@@ -6,7 +6,9 @@ at multiples of 64, so a gap never does, and ends at the next one at the latest.
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterable
 
+from ...runtime.disk.layout_map import BucketId, Run, ShardMap, Unplaced, parse_key
 from ...runtime.paths import SHARD
 from ..reader import keys
 from ..reader.arrays import Line
@@ -34,6 +36,14 @@ class Bucket:
             if 0 < start % _ALIGNMENT <= _ALIGNMENT - chunk.elements:
                 (self.gaps if is_boundary else self.possible_gaps).add(start)
         self._sure_ends.append(self.size)
+        self.contents: list[Run | Unplaced] | None = None  # By its map, if it has one.
+
+    def adopt(self, contents: list[Run | Unplaced]) -> None:
+        """Takes its part of a map, which leaves no doubt about the gaps."""
+        spans = ((c.start, c.box.size if isinstance(c, Run) else c.size) for c in contents)
+        held = {chunk for span in spans for chunk, _, _ in self.masters.pieces(*span)}
+        self.gaps = {chunk.offsets[0] for chunk in self.masters.chunks if chunk not in held}
+        self.contents, self.possible_gaps = contents, set()
 
     def room_at(self, start: int) -> int:
         """The most elements that a parameter can have from there."""
@@ -62,7 +72,7 @@ class Bucket:
         return self.name
 
 
-def buckets_of(checkpoint: Checkpoint) -> list[Bucket]:
+def buckets_of(checkpoint: Checkpoint, maps: Iterable[ShardMap] = ()) -> list[Bucket]:
     states: dict[str, dict[str, Line]] = defaultdict(dict)
     for key, tensor in checkpoint.tensors.items():
         role = keys.role_of(key)
@@ -71,7 +81,17 @@ def buckets_of(checkpoint: Checkpoint) -> list[Bucket]:
             edges = [0, *(chunk.offsets[0] + chunk.elements for chunk in line.chunks)]
             if edges == [*(chunk.offsets[0] for chunk in line.chunks), tensor.shape[0]]:
                 states[role.bucket][role.state] = line
-    return [Bucket(name, lines) for name, lines in states.items() if "param" in lines]
+    buckets = [Bucket(name, lines) for name, lines in states.items() if "param" in lines]
+    contents: dict[tuple[str, BucketId], list[Run | Unplaced]] = defaultdict(list)
+    for shard in maps:
+        for run in shard.runs:
+            contents[shard.shard, run.bucket].append(run)
+        for unplaced in shard.unplaced:
+            contents[shard.shard, unplaced.bucket].append(unplaced)
+    for bucket in buckets:
+        if (parts := parse_key(bucket.masters.tensor.key)) and parts[:2] in contents:
+            bucket.adopt(contents[parts[:2]])
+    return buckets
 
 
 def _writer(chunk: Item) -> str:

@@ -27,11 +27,11 @@ _SHARD = ".dp_group_idx_"
 
 
 class NotInferred(CheckpointFixError):
-    def __init__(self, checkpoint: Checkpoint, cause: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, cause: str, flaw: str = "") -> None:
+        lack = flaw or f"{checkpoint.folder} has no map of its {FORMAT} buckets"
         super().__init__(
-            f"{checkpoint.folder} has no map of its {FORMAT} buckets, and none can be inferred: "
-            f"{cause}. To get one, resume with megatron-ckpt-fix on the layout that saved it, and "
-            "save again"
+            f"{lack}. No map can be inferred either: {cause}. To get one, resume with "
+            "megatron-ckpt-fix on the layout that saved it, and save again"
         )
         self.cause = cause
 

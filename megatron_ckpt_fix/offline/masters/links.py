@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...runtime.disk.layout_map import Run
 from ..reader import keys
 from ..reader.arrays import blocks
 from ..reader.catalogue import Item, Tensor
@@ -61,11 +62,14 @@ def find_links(checkpoint: Checkpoint, buckets: list[Bucket], facts: Facts, team
             links.found += found
             if missed := masters.stored_elements - sum(link.weight.elements for link in found):
                 links.orphans.append((key, missed))
+    comparable = [
+        b
+        for b in buckets
+        if b.weight_dtype in WEIGHT_DTYPES and b.masters.tensor.dtype == "float32"
+    ]
+    unmapped = _add_by_map(links, comparable, checkpoint)
     for dtype in WEIGHT_DTYPES:
-        alike = [
-            b for b in buckets if (b.weight_dtype, b.masters.tensor.dtype) == (dtype, "float32")
-        ]
-        if alike:
+        if alike := [bucket for bucket in unmapped if bucket.weight_dtype == dtype]:
             _add_by_content(links, alike, matcher_for(checkpoint, facts, dtype, team), team)
     return links
 
@@ -92,6 +96,38 @@ def _by_name(masters: Tensor, weights: Tensor | None) -> list[Link]:
     return links
 
 
+def _add_by_map(links: Links, buckets: list[Bucket], checkpoint: Checkpoint) -> list[Bucket]:
+    """Gives the other buckets: also those with a parameter whose weights the map does not find."""
+    if not any(bucket.contents for bucket in buckets):
+        return buckets
+    weights = {
+        (key, chunk.offsets, chunk.sizes): chunk
+        for key, tensor in checkpoint.tensors.items()
+        if tensor.dtype in WEIGHT_DTYPES and not keys.is_optimizer(key)
+        for chunk in tensor.chunks
+    }
+    others, copies = [], []
+    for bucket in buckets:
+        runs = [each for each in bucket.contents or () if isinstance(each, Run)]
+        if (
+            not bucket.contents
+            or len(runs) < len(bucket.contents)
+            or any((r.key, *r.box) not in weights for r in runs)
+        ):
+            others.append(bucket)
+            continue
+        for run in runs:
+            link = _link(bucket, run.start, weights[(run.key, *run.box)])
+            (copies if run.is_copy else links.found).append(link)
+    links.found += copies  # A weight is rebuilt from its first link.
+    return others
+
+
+def _link(bucket: Bucket, start: int, weight: Item) -> Link:
+    pieces = bucket.masters.pieces(start, weight.elements)
+    return Link(weight, tuple(Part(c, at, c.offsets[0] + at - start, n) for c, at, n in pieces))
+
+
 def _add_by_content(links: Links, buckets: list[Bucket], matcher: Matcher, team: Team) -> None:
     walks = team.map("Matching master weights", matcher.walk, buckets)
     for bucket, matches in zip(buckets, walks, strict=True):
@@ -100,11 +136,7 @@ def _add_by_content(links: Links, buckets: list[Bucket], matcher: Matcher, team:
                 links.orphans.append((bucket.masters.tensor.key, elements))
                 links.orphan_sizes.update((bucket.weight_dtype, size) for size in possible_sizes)
                 continue
-            parts = tuple(
-                Part(chunk, skipped, chunk.offsets[0] + skipped - start, count)
-                for chunk, skipped, count in bucket.masters.pieces(start, elements)
-            )
-            links.found.append(Link(weight, parts))
-            links.possible_gaps -= {(bucket.name, part.master.offsets[0]) for part in parts}
+            links.found.append(link := _link(bucket, start, weight))
+            links.possible_gaps -= {(bucket.name, part.master.offsets[0]) for part in link.parts}
             if start + elements in bucket.possible_gaps:
                 links.gaps.add((bucket.name, start + elements))

@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from ...runtime.disk.atlas import Atlas
 from ...runtime.disk.boxes import Box
-from ...runtime.disk.layout_map import BucketId, bucket_keys
+from ...runtime.disk.layout_map import BucketId, Run, bucket_keys
 from ...runtime.errors import CheckpointFixError
 from ..reader.arrays import BLOCK, Array, Line, bits_in, flat, record_bytes
 from ..reader.catalogue import Item
@@ -48,17 +48,19 @@ class MappedState:
 
     def pieces(self, key: str, state: str, box: Box) -> list[Piece]:
         """Those that share an element with the box. They lack what the maps do not cover."""
-        found = []
-        for shard, run in self._atlas.sources_of(key, box):
-            line, held = self._lines[shard, run.bucket][state], 0
-            for chunk, skipped, count in line.pieces(run.start, run.box.size):
-                at = chunk.offsets[0] - run.start  # Where the chunk starts, counted in the run.
-                blocks = run.box.blocks(at + skipped, at + skipped + count)
-                found += [Piece(chunk, first - at, block) for first, block in blocks]
-                held += max(count, 0)
-            if held != run.box.size:
-                raise CheckpointFixError(f"{self._folder} lacks a part of {line.tensor.key}")
-        return [piece for piece in found if piece.box.shared_with(box).size]
+        found = (self.pieces_of(*source, state) for source in self._atlas.sources_of(key, box))
+        return [piece for each in found for piece in each if piece.box.shared_with(box).size]
+
+    def pieces_of(self, shard: str, run: Run, state: str) -> list[Piece]:
+        """They fill the run's box, in row order."""
+        line, found = self._lines[shard, run.bucket][state], []
+        for chunk, skipped, count in line.pieces(run.start, run.box.size):
+            at = chunk.offsets[0] - run.start  # Where the chunk starts, counted in the run.
+            blocks = run.box.blocks(at + skipped, at + skipped + count)
+            found += [Piece(chunk, first - at, block) for first, block in blocks]
+        if sum(piece.box.size for piece in found) != run.box.size:
+            raise CheckpointFixError(f"{self._folder} lacks a part of {line.tensor.key}")
+        return found
 
 
 class PieceReader:
@@ -67,11 +69,13 @@ class PieceReader:
     def __init__(self, checkpoint: Checkpoint, checks_crcs: bool = True) -> None:
         self._checkpoint, self._checks_crcs = checkpoint, checks_crcs
         self._checked: set[Item] = set()
-        self._elements = functools.lru_cache(maxsize=8)(self._elements_of)
+        self._opened = functools.lru_cache(maxsize=8)(self._open)
 
     def bits(self, piece: Piece) -> Array:
         """In the shape of its box. It is mapped from the file, and not a copy."""
-        found: Array = self._elements(piece.chunk)[piece.start : piece.start + piece.box.size]
+        found = self._opened(piece.chunk)
+        if found.size != piece.box.size:
+            found = flat(found)[piece.start : piece.start + piece.box.size]
         return found.reshape(piece.box.shape)
 
     def stream(self, pieces: Sequence[Piece], box: Box) -> Iterator[Array]:
@@ -93,14 +97,13 @@ class PieceReader:
                     whole[part.within(block)] = self.bits(piece)[part.within(piece.box)]
                 yield whole.reshape(-1)
 
-    def _elements_of(self, chunk: Item) -> Array:
+    def _open(self, chunk: Item) -> Array:
         opened = self._checkpoint.open_chunk(chunk)
         record = record_bytes(opened, opened.view.record)
         if self._checks_crcs and chunk not in self._checked:
             opened.archive.check_crc(opened.view.record, zlib_ng.crc32(record.data))
             self._checked.add(chunk)
-        elements: Array = flat(bits_in(record, opened.view))
-        return elements
+        return bits_in(record, opened.view)
 
 
 def _is_run_of(inner: Box, outer: Box) -> bool:

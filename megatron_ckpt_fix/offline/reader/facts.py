@@ -25,6 +25,7 @@ class Facts:
     settings: dict[str, Any]  # Megatron-LM's arguments, or the like from run_config.yaml.
     groups: list[dict[str, Any]]  # The parameter groups that hold a parameter.
     common: Leaves  # The optimizers' part of the common state.
+    objects: dict[str, Leaves]  # By their keys: the groups and the loss scale of each shard.
     steps: list[float]  # The distinct counters.
     consumed_samples: float | None  # By the count of Megatron-LM's or Megatron-Bridge's loop.
     scheduler_steps: float | None  # Most loops add the global batch size at each update.
@@ -76,6 +77,7 @@ def read_facts(
         settings=configured | _arguments(common),
         groups=groups,
         common=optimizer[0],
+        objects={item.key: leaves for item, leaves in zip(parts, others, strict=True)},
         steps=sorted(set(filter(is_number, steps))),
         consumed_samples=_first_number(
             common.get(("args", "consumed_train_samples")),

@@ -28,6 +28,7 @@ _LOST_STATE = {
     "not-finite",
     "negative-second-moment",
 }
+_STILL_RESUMES = {"interrupted", "map-unusable"}  # No ancestor would be better.
 _MOST_ALIKE = 3  # A fault of the job is in all of its saves, and one check is not to read them all.
 _DEPTH = 4  # As from verl's global_step_N/actor/model/dist_ckpt up to the step.
 
@@ -64,9 +65,10 @@ def check_path(given: str, non_persistent: str | None, team: Team, quick: bool) 
 
     def advise() -> None:
         if around := team.on_every_rank(lambda: _run_around(given, non_persistent)):
-            _Checker(around[0], team, quick).advise(outcome, around[1], outcome.kinds)
+            kinds = outcome.kinds - _STILL_RESUMES
+            _Checker(around[0], team, quick).advise(outcome, around[1], kinds)
 
-    if outcome.kinds - {"interrupted"}:
+    if outcome.kinds - _STILL_RESUMES:
         _noting_failure(advise, outcome)
     return outcome
 
@@ -101,7 +103,7 @@ def check_run(given: str, non_persistent: str | None, team: Team, quick: bool) -
         last = tip.save
 
         def advise() -> None:
-            if (kinds := _kinds(checker.reports_of(last)) - {"interrupted"}) or problems:
+            if (kinds := _kinds(checker.reports_of(last)) - _STILL_RESUMES) or problems:
                 checker.advise(outcome, last, kinds, is_all_read=True)
             else:
                 outcome.notes.append(

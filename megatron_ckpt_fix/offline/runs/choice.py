@@ -37,14 +37,14 @@ def choose(
     if health.state == UNVERIFIED and tip.folder in run.named.values():
         return Choice(tip, [], [unverified(health)])
     if _is_whole(tip, health, choice):
-        return Choice(tip, [], list(health.notes))
+        return Choice(tip, [], health.remarks)
     record, fallback = run.record_of(tip), None
     needs_optimizer = record.has_optimizer if record.branch else health.has_optimizer
     for save in ancestors:
         if not _is_whole(save, health := judge(save), choice):
             continue
         if health.has_optimizer or needs_optimizer is False:
-            return Choice(save, choice.damaged, [*choice.notes, *health.notes])
+            return Choice(save, choice.damaged, [*choice.notes, *health.remarks])
         choice.notes.append(f"{save.folder} holds no optimizer state, and was passed over.")
         fallback = fallback or save
     if needs_optimizer is None and fallback:  # Nothing shows that this run saves its optimizer.

@@ -21,6 +21,7 @@ from ..reader.files import absent_loop_files, read_manifest, sha256_of
 from ..reader.leaves import Leaves
 from ..reader.locate import Interrupted, Location, OtherFormat, require_torch_dist
 from ..reader.pytorch_checkpoint import open_plain
+from ..reader.saved_maps import usable_maps
 from ..reader.step_folders import Found, search
 from ..workers import Team, isolated
 from . import single_files
@@ -40,6 +41,11 @@ class Health(NamedTuple):
     reason: str = ""  # Empty if it is whole.
     has_optimizer: bool | None = None  # None if that is not known.
     notes: tuple[str, ...] = ()  # On the parts of a whole one that were not read.
+    map_flaws: tuple[str, ...] = ()  # They leave it whole, since it needs no map on its own layout.
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self.notes, *self.map_flaws]
 
 
 def health_of(save: Save, team: Team, quick: bool = False) -> Health:
@@ -49,7 +55,7 @@ def health_of(save: Save, team: Team, quick: bool = False) -> Health:
         team.on_every_rank(lambda: presence.require_present(save))
         if is_step_folder(save.folder):
             return _verify_step(save.folder, team, quick)
-        return Health(WHOLE, "", _verify(save.folder, team, quick))
+        return _verify(save.folder, team, quick)
     except Interrupted as error:
         return Health(INTERRUPTED, str(error), recorded)
     except OtherFormat as error:
@@ -90,22 +96,26 @@ def _verify_step(folder: Path, team: Team, quick: bool) -> Health:
         return found
 
     found = team.on_every_rank(parts)
-    optimizers = [_verify(Path(part), team, quick) for part in found.checkpoints]
+    verified = [_verify(Path(part), team, quick) for part in found.checkpoints]
     team.on_every_rank(lambda: single_files.verify_if_there(folder / VERLS_LOADER))
-    return Health(WHOLE, "", any(optimizers), tuple(found.notes))
+    has_optimizer = any(part.has_optimizer for part in verified)
+    flaws = tuple(flaw for part in verified for flaw in part.map_flaws)
+    return Health(WHOLE, "", has_optimizer, tuple(found.notes), flaws)
 
 
-def _verify(folder: Path, team: Team, quick: bool) -> bool | None:
-    """Tells whether it has an optimizer."""
+def _verify(folder: Path, team: Team, quick: bool) -> Health:
+    """Raises unless it is whole."""
     if team.on_every_rank(lambda: single_files.is_legacy(folder)):
         team.on_every_rank(lambda: _verify_loop_files(folder))
-        return single_files.verify_legacy(folder, team, quick)
+        return Health(WHOLE, "", single_files.verify_legacy(folder, team, quick))
     checkpoint = team.on_every_rank(lambda: _open(folder))
     has_optimizer = team.on_every_rank(lambda: _verify_outline(checkpoint))
     if not quick:
         _verify_bytes(checkpoint, team)
         _verify_manifest(folder, team)
-    return has_optimizer
+    flaw = team.on_every_rank(lambda: usable_maps(checkpoint)).flaw
+    flaws = (f"{flaw}. So {folder.name} resumes only on the layout that saved it.",) if flaw else ()
+    return Health(WHOLE, "", has_optimizer, map_flaws=flaws)
 
 
 def _open(folder: Path) -> Checkpoint:

@@ -111,6 +111,7 @@ def _notes(found: Survey) -> Iterator[str]:
     for entry in reversed(found.entries):
         if entry.health.reason and entry.health.state not in (DAMAGED, UNREADABLE):
             yield f"{entry.health.reason}."
+        yield from entry.health.map_flaws
     finished = (entry.save for entry in found.entries if not entry.is_unfinished)
     if unrecorded := [s.folder.name for s in finished if not s.record and os.path.isdir(s.folder)]:
         yield f"The ancestry is unknown where a save has no record: {some_of(unrecorded)}."

@@ -148,7 +148,7 @@ class _Attempt:
                 continue
             if health.state not in (WHOLE, UNVERIFIED):
                 raise CheckpointFixError(f"{save.folder.name} was not verified: {health.reason}")
-            choice.notes.extend(health.notes)
+            choice.notes.extend(health.remarks)
             if health.state == UNVERIFIED:
                 choice.notes.append(unverified(health))
             if health.has_optimizer is False:
