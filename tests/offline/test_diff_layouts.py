@@ -18,6 +18,7 @@ from bucketed import (
     values_of,
 )
 from commands import differences, report
+from support import TESTS
 
 MODEL = Model(layers=4, experts=2, tied=True)
 FIRST = Layout(tp=2, ep=2, dp=3)
@@ -115,6 +116,14 @@ def test_remainders_equal_the_floats_that_megatron_gathers_them_into(tmp_path):
     assert [(k, v["elements"]["differing"]) for k, v in found.items()] == [
         (f"optimizer.state.param.{QKV}", 1)
     ]
+
+
+def test_the_flattened_format_of_older_releases():
+    saved, real = (TESTS / "samples/model-space-0.15.3" / name for name in ("saved", "real"))
+    found = report("diff", saved, real)
+    assert (found["differences"], found["not_compared"]) == ([], [])
+    assert "fully_sharded_model_space in A" in found["notes"][0]
+    assert "convert" in report("inspect", saved)["notes"][0]
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ def test_inspect(saved, release, scenario, kind, format, steps, resumes_on, rank
     expected = {"kinds": [kind], "format": format, "steps": steps, "learning_rates": rates}
     assert found["optimizer"] == expected
     assert (found["resumes_on"], found["writing_ranks"]) == (resumes_on, ranks)
+    assert found["resumes_with_fixes_on"] == "any"
     files = [*saved(scenario).glob("*.distcp"), *saved(scenario).glob("common.pt")]
     assert sum(found["bytes"].values()) == sum(file.stat().st_size for file in files)
 
@@ -145,17 +146,24 @@ def test_equal_across_data_parallel_sizes_but_for_each_ranks_own(jobs):
     ]
 
 
-@pytest.mark.parametrize(
-    ("other", "words"),
-    [("offload-half-tp2", "laid out differently"), ("offload-fully", "and fully_reshardable in B")],
-)
 @pytest.mark.usefixtures("reshardable_formats")
-@pytest.mark.reads("offload")
-@pytest.mark.sample(other=SAMPLED_SCENARIOS)
-def test_layouts_that_cannot_be_compared(saved, other, words):
-    found = report("diff", saved("offload"), saved(other), "--ignore", "random")
+@pytest.mark.reads("offload", "offload-fully")
+def test_two_formats_of_one_run_are_equal(saved):
+    found = report("diff", saved("offload"), saved("offload-fully"))
+    assert found["status"] == 0 and "and fully_reshardable in B" in found["notes"][0]
+
+
+@pytest.mark.usefixtures("reshardable_formats")
+@pytest.mark.reads("offload", "offload-gathered")
+@pytest.mark.full("it needs a scenario of its own")
+def test_formats_that_cannot_be_compared(saved):
+    found = report("diff", saved("offload"), saved("offload-gathered"))
     (reason,) = found["not_compared"]
-    assert words in reason and found["status"] != 0 and found["tensors"] > 0
+    assert (
+        "and dp_zero_gather_scatter in B" in reason
+        and found["status"] != 0
+        and found["tensors"] > 0
+    )
     assert not [each for each in found["differences"] if "optimizer." in each["key"]]
 
 

@@ -114,8 +114,8 @@ class _Differ:
     def _compare_tensors(self) -> None:
         pairs = self._comparable_tensors()
         tasks = sorted((t for pair in pairs for t in overlaps(*pair)), key=lambda t: t.piece)
-        readers = (PieceReader(side, checks_crcs=False) for side in self._sides)
-        compare = functools.partial(compare_piece, *readers, self._tolerance)
+        first, second = (PieceReader(side, checks_crcs=False) for side in self._sides)
+        compare = functools.partial(compare_piece, first, second, self._tolerance)
         tallies: dict[str, Tally] = defaultdict(Tally)
         found = self._team.map("Comparing tensors", compare, tasks, lambda task: task.cost)
         for task, tally in zip(tasks, found, strict=True):

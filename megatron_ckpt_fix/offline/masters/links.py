@@ -106,7 +106,8 @@ def _add_by_map(links: Links, buckets: list[Bucket], checkpoint: Checkpoint) -> 
         if tensor.dtype in WEIGHT_DTYPES and not keys.is_optimizer(key)
         for chunk in tensor.chunks
     }
-    others, copies = [], []
+    others: list[Bucket] = []
+    copies: list[Link] = []
     for bucket in buckets:
         runs = [each for each in bucket.contents or () if isinstance(each, Run)]
         if (
