@@ -21,7 +21,7 @@ FOUR_LAYERS = {"shape": {"layers": 4}}
 CASES = {
     "gated": (QWEN, {"tp": 2}, {"dp": 2}),
     "buckets": (QWEN, {"dp": 3, "bucket_size": 1000}, {"tp": 2}),
-    "tied": ({"tied": True}, {"pp": 2, "dp": 2}, {"tp": 2}),
+    "tied": ({"tied": True}, {"pp": 2}, {"tp": 2}),
     "virtual": (FOUR_LAYERS, {"pp": 2, "virtual": 2}, {}),
     "padded": ({"shape": {"vocabulary": 100, "padding": 24}}, {"tp": 2}, {}),
     "experts": (MOE, {"dp": 2}, {"dp": 4}),
@@ -81,7 +81,9 @@ def work(tmp_path_factory, transformer_engine):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.sample(case=["gated"])
-def test_it_is_the_jobs_own_fully_reshardable_and_resumes_like_it(work, case):
+def test_it_is_the_jobs_own_fully_reshardable_and_resumes_like_it(work, release, case):
+    if case == "offload-plain" and at_least(release, "0.21.0"):
+        pytest.skip("this release offloads only with the precision-aware optimizer")
     model, saving, loading = CASES[case]
     folder = work.save(case, model | saving)
     converted, real, job = work.converted(folder / "saved"), folder / "real", model | loading

@@ -35,18 +35,24 @@ class _Shard(NamedTuple):
     groups: set[int | None]  # Those that have parameters here. None stands for unknown ones.
 
 
-def parts_in(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, State]]:
+def parts_in(common: State) -> dict[_Path, State]:
     """The state of each distributed optimizer."""
-    if isinstance(node, dict) and FORMAT in node:
-        yield path, node
-    elif isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from parts_in(child, (*path, key))
+    parts, seen = {}, set()
+    waiting: list[tuple[_Path, Any]] = [((), common)]
+    while waiting:
+        path, node = waiting.pop()
+        if isinstance(node, dict) and FORMAT in node:
+            parts[path] = node
+        elif isinstance(node, dict | list) and id(node) not in seen:
+            seen.add(id(node))
+            pairs = node.items() if isinstance(node, dict) else enumerate(node)
+            waiting += (((*path, key), child) for key, child in pairs)
+    return parts
 
 
 def gather_settings(common: State, checkpoint: Checkpoint, maps: Sequence[ShardMap]) -> None:
     """Moves in what each shard of `dp_reshardable` has saved for itself."""
-    parts = {path: part for path, part in parts_in(common) if part[FORMAT] == "dp_reshardable"}
+    parts = parts_in(common)
     shards = _read_shards(checkpoint, maps)
     paths = _paths_of(list(shards), list(parts))
     for optimizer, own in shards.items():
@@ -64,14 +70,14 @@ def make_portable(part: State) -> None:
     if others := set(_leaf_names(part.pop("param_state", {}), "")) - {"step", "padding"}:
         raise Unconvertible(f"its common state holds a fork's own {some_of(others)} per parameter")
     for group in groups_in(part):
-        for key, value in group.items():
+        for key, value in list(group.items()):
             if stands_for_name(value) and value.dotted in OPTIMIZERS:
-                group[key] = value.dotted
+                del group[key]  # CPU offload never reads them from there.
 
 
 def regroup_experts(common: State, apart: bool, checkpoint: Checkpoint) -> None:
     """With expert parallelism, stock expects a chain with a second optimizer. Else it wants one."""
-    parts = dict(parts_in(common))
+    parts = parts_in(common)
     experts = [path for path, part in parts.items() if any(map(_is_for_experts, groups_in(part)))]
     if len(parts) == 1 and not experts:
         (part,) = parts.values()

@@ -110,7 +110,7 @@ def _change_common(
 ) -> None:
     if maps:
         optimizers.gather_settings(common, checkpoint, maps)
-    parts = [part for _, part in optimizers.parts_in(common)]
+    parts = optimizers.parts_in(common).values()
     metadata = common.get(_METADATA) or {}
     if not (parts and isinstance(metadata, dict)):
         raise Unconvertible("its common state is not made of plain dicts, as Megatron's is")

@@ -56,18 +56,19 @@ def record_of_weights(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_training_state(common: State) -> None:
-    _prune(common)
+    _prune(common, set())
     arguments = common.get("args")
     if isinstance(arguments, StandIn) and isinstance(arguments.state, dict):
         arguments.state.update(no_save_optim=True, no_save_rng=True)
 
 
-def _prune(state: State) -> None:
+def _prune(state: State, seen: set[int]) -> None:
     """Also within, since a loop with several models may nest their states."""
+    seen.add(id(state))
     for key, value in list(state.items()):
         if _DESCRIPTIVE.fullmatch(str(key)):
             continue
         if _TRAINING.search(str(key)) or (isinstance(value, dict) and FORMAT in value):
             del state[key]
-        elif isinstance(value, dict):
-            _prune(value)
+        elif isinstance(value, dict) and id(value) not in seen:
+            _prune(value, seen)
