@@ -94,8 +94,8 @@ def _report(top: Path) -> None:
         print(f"  {name}: {seconds:.2f} s, {seconds / best['cp']:.1f} times cp{memory}", flush=True)
     for folder in (top / "one huge tensor", top / f"{_CHUNKS:,} chunks"):
         command = [*_OURS, "convert", folder, output]
-        seconds, memory = _seconds(cleared(command)), _megabytes(cleared(command))
-        print(f"{folder.name}, {_size(folder)}: {seconds:.2f} s, {memory:.0f} MB", flush=True)
+        seconds, peak = _seconds(cleared(command)), _megabytes(cleared(command))
+        print(f"{folder.name}, {_size(folder)}: {seconds:.2f} s, {peak:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
