@@ -94,6 +94,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/plain.py
 	$(BIN)/python benchmarks/listing.py
+	$(BIN)/python benchmarks/layouts.py
 	$(BIN)/nox --session offline
 
 .venv/installed: pyproject.toml

@@ -190,7 +190,8 @@ def faults(session: nox.Session) -> None:
 def offline(session: nox.Session) -> None:
     """A part of `make benchmark`, on a release that has `verify_integrity_manifest`."""
     for _, python, (megatron, *_) in _environments(session, [releases.WITH_MANIFEST]):
-        session.run(python, "benchmarks/offline.py", env=_path(megatron))
+        for benchmark in ("offline.py", "convert.py"):
+            session.run(python, f"benchmarks/{benchmark}", env=_path(megatron))
 
 
 @nox.session(python=False, default=False)

@@ -34,7 +34,7 @@ DEFAULTS = f"""
 """
 
 
-def datasets(sizes: list[int]) -> Any:
+def datasets(sizes: list[int], vp_stage: int | None = None) -> Any:
     if (args := global_vars.get_args()).data_path:
         config = GPTDatasetConfig(
             random_seed=args.seed,

@@ -31,6 +31,7 @@ def install() -> None:
         init_process_group=_over_gloo(dist.init_process_group), new_group=_over_gloo(dist.new_group)
     )
     vars(dist)["all_to_all_single"] = _with_sizes_as_lists(dist.all_to_all_single)
+    vars(dist)["all_gather"] = _with_unequal_sizes(dist.all_gather)
     _replace_cuda()
     _mark_host_copies()
     _enter_mode()
@@ -207,6 +208,21 @@ def _over_gloo(real: Callable[..., Any]) -> Callable[..., Any]:
         options = signature.bind(*args, **kwargs).arguments
         options.update(backend="gloo", pg_options=None, device_id=None)
         return real(**options)
+
+    return call
+
+
+def _with_unequal_sizes(real: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL gathers tensors of several sizes, as experts with TP need, and gloo does not."""
+
+    @functools.wraps(real)
+    def call(tensor_list: list[Any], tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or len({each.shape for each in tensor_list}) < 2:
+            return real(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for rank, each in enumerate(tensor_list):
+            dist.broadcast(each, group=group, group_src=rank)
+        return None
 
     return call
 

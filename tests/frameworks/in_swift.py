@@ -51,7 +51,7 @@ def add_lora(gpt):
 
 
 class Trainer:
-    def __init__(self, seed, load, base=None, lora=False, async_save=False, **options):
+    def __init__(self, seed, load, base=None, lora=False, async_save=False, fully=False, **options):
         self.job = job = small_gpt.new_job(seed, add_lora if lora else None, **options)
         self.optimizer, self.lora = job.optimizer, lora
         self.state = [job.model], job.optimizer, job.scheduler
@@ -73,7 +73,7 @@ class Trainer:
             no_load_rng=False,
             data_parallel_random_init=False,
             dist_ckpt_save_pre_mcore_014=False,
-            dist_ckpt_optim_fully_reshardable=False,
+            dist_ckpt_optim_fully_reshardable=fully,
         )
         for source in ("mcore_model", "mcore_adapter"):
             if getattr(args, source):

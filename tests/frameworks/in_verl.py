@@ -61,6 +61,8 @@ class Trainer:
         scores_first=False,
         async_save=False,
         schedule=(),
+        fully=False,
+        load_contents=("model", "optimizer", "extra"),
         **options,
     ):
         self.job = job = small_gpt.new_job(seed, **options)
@@ -74,9 +76,12 @@ class Trainer:
         self.engine = engine = object.__new__(MegatronEngine)  # `initialize` needs a GPU.
         engine.module, engine.optimizer, engine.mode = [job.model], job.optimizer, None
         engine._is_offload_param = engine._is_offload_optimizer = param_offload
+        megatron = McoreEngineConfig(dist_ckpt_optim_fully_reshardable=fully)
         engine.checkpoint_mananager = MegatronCheckpointManager(
-            config=SimpleNamespace(model=SimpleNamespace(path=""), megatron=McoreEngineConfig()),
-            checkpoint_config=CheckpointConfig(async_save=async_save),
+            config=SimpleNamespace(model=SimpleNamespace(path=""), megatron=megatron),
+            checkpoint_config=CheckpointConfig(
+                async_save=async_save, load_contents=list(load_contents)
+            ),
             model_config=None,
             transformer_config=job.gpt.config,
             role="actor",

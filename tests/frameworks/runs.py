@@ -85,6 +85,18 @@ class Runs(Jobs):
         self.check_on_disk(straight)
         return resumed
 
+    def check_another_layout(self, first, second, **options):
+        """The default format must resume as `fully_reshardable` does. A layout has `ranks` too."""
+        changed = options | second
+        ranks = changed.pop("ranks")
+        mapped, reference = (
+            self.resume(self.start(fully=fully, **first, **options), ranks=ranks, options=changed)
+            for fully in (False, True)
+        )
+        assert mapped.drift_from(reference) == set() and mapped.warnings == []
+        assert any("is mapped" in line for line in mapped.lines), mapped.lines
+        assert [line.partition(": ")[0] for line in mapped.verdicts] == ["resume verified"]
+
     def check_on_disk(self, run):
         done = command("check", Path(run.folder, self._step_folder))
         assert done.returncode == 0, done.stdout + done.stderr

@@ -26,6 +26,18 @@ def test_a_resume_is_exact_and_verified(swift, case):
     swift.check_exact(**CASES[case])
 
 
+@pytest.mark.full("CI runs one case")
+def test_another_expert_parallel_size(swift):
+    whole, spread = ({"ranks": 2, "expert_ranks": size} for size in (1, 2))
+    swift.check_another_layout(spread, whole, dp=2, experts=True)
+
+
+@pytest.mark.full("CI runs one case")
+def test_it_refuses_another_pipeline_parallel_size_by_itself(swift):
+    resumed = swift.resume(swift.start(), ranks=2, options={"pp": 2})
+    assert "in load_mcore_checkpoint: (TP, PP) mismatch" in resumed.error
+
+
 def test_cpu_offload_drifts_on_stock(swift):
     swift.check_drift_on_stock(**OFFLOAD)
 

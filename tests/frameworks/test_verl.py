@@ -39,6 +39,12 @@ def test_an_asynchronous_save(verl, release, dist_ckpt):
     verl.check_exact(async_save=True, dist_ckpt=dist_ckpt, **OFFLOAD)
 
 
+@pytest.mark.full("CI runs one case")
+def test_another_layout(verl):
+    without_rng = {"dist_ckpt": True, "load_contents": ["model", "optimizer"]}
+    verl.check_another_layout({"ranks": 2, "tp": 2}, {"ranks": 2, "pp": 2}, **without_rng)
+
+
 def test_cpu_offload_drifts_on_stock(verl):
     verl.check_drift_on_stock(**CASES["cpu-offload"])
 

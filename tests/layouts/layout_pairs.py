@@ -63,6 +63,7 @@ NAMED = {
     "ep-ends": Pair(_ep(2, dp=2), {}, MOE | {"precision": "fp16"}, "raise_all"),
     "ep-begins": Pair({}, _ep(2, dp=2), MOE | NATIVE | {"decoupled_lr": True}, "return_all"),
     "expert-tp": Pair(_ep(2, tp=2, expert_tp=1), {"tp": 2}, MOE | {"shape": GATED} | PRECISE),
+    "ep-and-expert-tp": Pair(_ep(2, dp=4, expert_tp=2), _ep(2, dp=2, tp=2), MOE | {"shape": QWEN}),
     "late-experts": Pair(_ep(2, dp=2, pp=2), {"pp": 2, "virtual": 2}, LATE, "return_unexpected"),
     "late-experts-native": Pair({}, _ep(2, dp=2, pp=2), LATE | NATIVE),
     "only-experts": Pair(_ep(2, dp=2), {"pp": 2}, MOE | {"trained": "experts"}),

@@ -8,6 +8,7 @@ import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import listed_and_pruned
+import other_layouts
 import pytest
 import recovery
 import requeues
@@ -199,6 +200,12 @@ class TestRerunsAndChoices(reruns.Reruns, chosen_and_deleted.InBridge):
 
 
 class TestRecovery(recovery.Recovery, listed_and_pruned.ListedAndPruned, rolled_back.RolledBack):
+    @pytest.fixture
+    def loop(self, native):
+        return Launches(native, is_bridge=True)
+
+
+class TestOtherLayouts(other_layouts.OtherLayouts):
     @pytest.fixture
     def loop(self, native):
         return Launches(native, is_bridge=True)

@@ -4,6 +4,7 @@ import absent_parts
 import bad_checkpoints
 import chosen_and_deleted
 import listed_and_pruned
+import other_layouts
 import pytest
 import recovery
 import requeues
@@ -195,6 +196,12 @@ def test_nothing_of_a_failed_load_stays_in_other_optimizers(tmp_path):
             run = recovery.copy(loop, straight, name, recovery.flipping(recovery.SIXTH))
             label = recovery.requeue(loop, f"{name}-recovered", run, *words, ranks=2)
             assert loop.is_exact(label, straight, 4) and recovery.recovery_in(loop, label), name
+
+
+class TestOtherLayouts(other_layouts.OtherLayouts):
+    @pytest.fixture
+    def loop(self, runs):
+        return Launches(runs, is_bridge=False)
 
 
 class TestRequeues(requeues.Requeues):
