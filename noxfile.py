@@ -263,6 +263,7 @@ def _loop_tests(release: str) -> list[str]:
     runs_on = {
         "test_megatron_lm.py": releases.WITH_MEGATRON_LM,
         "test_bridge.py": releases.BRIDGE,
+        "test_convert.py": releases.WITH_MEGATRON_LM,
         "test_ray.py": releases.WITH_RAY,
         "test_local_checkpoints.py": releases.BRIDGE.keys() & releases.RESILIENCY,
     }

@@ -74,6 +74,7 @@ class Trainer:
             data_parallel_random_init=False,
             dist_ckpt_save_pre_mcore_014=False,
             dist_ckpt_optim_fully_reshardable=fully,
+            distrib_optim_fully_reshardable_mem_efficient=False,
         )
         for source in ("mcore_model", "mcore_adapter"):
             if getattr(args, source):

@@ -51,6 +51,14 @@ def queue_without_overlap():
     return async_calls
 
 
+def with_new_model_entries(manager):
+    """`fully_reshardable` cannot find its parameters in entries that a load has used already."""
+    build = manager._build_optimizer_state_dict
+    manager._build_optimizer_state_dict = lambda _, metadata, **options: build(
+        manager._build_model_sharded_state_dict(metadata), metadata, **options
+    )
+
+
 class Trainer:
     def __init__(
         self,
@@ -98,6 +106,8 @@ class Trainer:
             use_dist_checkpointing=dist_ckpt,
             bridge=HuggingFaceFiles(),
         )
+        if fully:
+            with_new_model_entries(engine.checkpoint_mananager)
         self._move("cpu")
         if load:
             engine.load_checkpoint(str(load / ACTOR), del_local_after_load=False)

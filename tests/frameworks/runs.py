@@ -90,7 +90,11 @@ class Runs(Jobs):
         changed = options | second
         ranks = changed.pop("ranks")
         mapped, reference = (
-            self.resume(self.start(fully=fully, **first, **options), ranks=ranks, options=changed)
+            self.resume(
+                self.start(fully=fully, **first, **options),
+                ranks=ranks,
+                options=changed | {"fully": fully},
+            )
             for fully in (False, True)
         )
         assert mapped.drift_from(reference) == set() and mapped.warnings == []
