@@ -53,6 +53,7 @@ def summarise(given: str, team: Team) -> dict[str, Any]:
     rank_zero = RankZero(checkpoint, facts)
     flaws = [f"{flaw.problem}. `check` says what to do." for flaw in rank_zero.flaws]
     on_stock = "none" if flaws else _BY_EXPERTS.get(rank_zero.needs_expert_parallelism, on_stock)
+    advice += filter(None, [rank_zero.note_on_experts])
     if optimizer and checkpoint.common in lost:  # It would have told the optimizer's format.
         on_stock = with_fixes = "unknown"
     unread = [f"What {some_of(item.key for item in lost)} held is not shown."] if lost else []

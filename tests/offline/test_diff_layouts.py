@@ -38,6 +38,7 @@ def first(tmp_path_factory):
 
 
 @pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.sample(other=["stock's", "other format"])
 def test_each_element_that_differs_is_found_under_its_model_tensor(first, tmp_path, other):
     values = values_of(MODEL)
     found = report("diff", first, OTHERS[other](tmp_path / "equal", values))
@@ -65,6 +66,23 @@ def test_on_one_layout_the_copies_of_a_replicated_parameter_count_too(first, tmp
 def test_buckets_of_equal_sizes_may_hold_other_parameters(tmp_path):
     a, b = (store(tmp_path / str(f), *build(Model(fused=f), Layout())) for f in (False, True))
     assert differences(a, b) == {}
+
+
+@pytest.mark.full("a rare case")
+def test_without_maps_the_weights_show_that_equal_buckets_are_of_another_layout(tmp_path):
+    model = Model(experts=2, frozen=("attention", "norm", "router", "embedding", "output"))
+    sides = []
+    for layout in (Layout(ep=2), Layout(tp=2)):  # Each shard has half of the experts' elements.
+        entries = {k.removeprefix("chained_1."): v for k, v in build(model, layout)[0].items()}
+        sides.append(store(tmp_path / str(layout.tp), entries))
+    assert differences(*sides) == {}
+
+
+@pytest.mark.full("a rare case")
+def test_settings_that_are_tensors_are_not_taken_for_equal(first, tmp_path):
+    odd = [group | {"betas": torch.tensor([0.9, 0.95])} for group in groups()]
+    found = report("diff", first, store_by_name(tmp_path / "c", values_of(MODEL), odd))
+    assert found["status"] == 2 and "hold tensors" in found["not_compared"][0]
 
 
 def test_a_parameter_that_only_one_has_trained(first, tmp_path):
@@ -134,6 +152,7 @@ def test_the_flattened_format_of_older_releases():
         (Model(frozen=("q_layernorm",)), None, "none can be inferred: the master weights of"),
     ],
 )
+@pytest.mark.sample(change=[None])
 def test_what_cannot_be_compared_is_named_with_a_way_to_leave_it_out(
     tmp_path, model, change, words
 ):

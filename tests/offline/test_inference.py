@@ -160,8 +160,8 @@ def drawn(seed):
     return build(model, layout, values, draw.choice([0.0, 1.0, float("nan")]))
 
 
-@pytest.mark.parametrize("seeds", [range(6), range(6, SEEDS)], ids=["few", "many"])
-@pytest.mark.sample(seeds=[range(6)])
+@pytest.mark.parametrize("seeds", [range(4), range(4, SEEDS)], ids=["few", "many"])
+@pytest.mark.sample(seeds=[range(4)])
 def test_a_wrong_map_is_never_given(tmp_path, seeds):
     """INFERENCE_SEEDS=2000 runs it for longer."""
     causes = [outcome(tmp_path / str(seed), *drawn(seed)) for seed in seeds]

@@ -148,7 +148,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("words", HARMS)
-@pytest.mark.sample(words=["is missing", "other buckets"])
+@pytest.mark.sample(words=["other buckets"])
 def test_a_bad_map_is_a_finding_but_no_reason_to_go_back(tmp_path, words):
     entries, maps = build(Model(), LAYOUT)
     store(tmp_path / "iter_0000050", entries, maps)

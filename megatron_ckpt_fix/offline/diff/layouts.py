@@ -1,5 +1,6 @@
 """Decides how the parts of two checkpoints are compared whose meaning depends on the layout."""
 
+import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts
 from ..reader.saved_maps import usable_maps
 from ..workers import Team
+from .optimizer_settings import has_tensors_as_settings
 from .optimizer_state import name_of
 
 _SHARD = re.compile(r"(.*)/shard_[\d.]*_([\d.]*)")
@@ -37,9 +39,7 @@ def plan_for(sides: list[Checkpoint], facts: list[Facts], team: Team) -> Plan:
     plan.notes += [f"{each.flaw}. Its maps were not used." for each in saved if each.flaw]
     states = list(map(_state_shapes, sides))
     if all(states):
-        _plan_optimizer(
-            plan, sides, [each.format or _UNDISTRIBUTED for each in facts], states, team
-        )
+        _plan_optimizer(plan, sides, facts, states, team)
     one, other = map(_grids, sides)
     for name in sorted(one.keys() & other.keys()):
         if one[name] != other[name] and "_extra_state" not in name:
@@ -51,22 +51,23 @@ def plan_for(sides: list[Checkpoint], facts: list[Facts], team: Team) -> Plan:
 def _plan_optimizer(
     plan: Plan,
     sides: list[Checkpoint],
-    formats: list[str],
+    facts: list[Facts],
     states: list[dict[str, tuple[int, ...]]],
     team: Team,
 ) -> None:
+    formats = [each.format or _UNDISTRIBUTED for each in facts]
     chains = [{key.partition("optimizer.")[0] for key in each} for each in states]
     patterns = ["optimizer", "chained_*.optimizer"] if chains != [{""}] * 2 else ["optimizer"]
     if formats[0] != formats[1]:
         contrast = f"The optimizer's state is {formats[0]} in A and {formats[1]} in B"
         patterns.append("common.optimizer")
-    elif _means_the_same(formats[0], states, chains, plan.maps):
+    elif _means_the_same(formats[0], sides, states, chains, plan.maps):
         unplaced = any(shard.unplaced for shard in plan.maps[0])
         plan.has_same_maps = all(plan.maps) and not unplaced and not _has_owners(sides)
         return
     else:
         contrast = f"The optimizer's state is {formats[0]}, and is laid out differently in A and B"
-    if hindrance := _translate(plan, sides, formats, team):
+    if hindrance := _translate(plan, sides, facts, team):
         plan.obstacles[f"{contrast}. {hindrance}."] = patterns
     else:
         plan.notes.append(f"{contrast}, so it was compared by model tensor.")
@@ -74,6 +75,7 @@ def _plan_optimizer(
 
 def _means_the_same(
     format: str,
+    sides: list[Checkpoint],
     states: list[dict[str, tuple[int, ...]]],
     chains: list[set[str]],
     maps: list[list[ShardMap]],
@@ -83,18 +85,32 @@ def _means_the_same(
         return True
     if format == "fully_reshardable":
         return chains[0] == chains[1]
-    if states[0] != states[1] or not all(maps):
-        return states[0] == states[1]
+    if states[0] != states[1]:
+        return False
+    if not all(maps):
+        return _are_cut_alike(*sides)
     one, other = ({shard.shard: shard for shard in each if shard.buckets} for each in maps)
     return one.keys() == other.keys() and all(one[k].is_laid_out_like(other[k]) for k in one)
 
 
-def _translate(plan: Plan, sides: list[Checkpoint], formats: list[str], team: Team) -> str:
+def _are_cut_alike(one: Checkpoint, other: Checkpoint) -> bool:
+    """The weights. Expert TP in the place of expert parallelism leaves the buckets' sizes equal."""
+    shared = itertools.filterfalse(keys.is_optimizer, one.tensors.keys() & other.tensors.keys())
+    pairs = ((one.tensors[key], other.tensors[key]) for key in shared)
+    return all(
+        a.shape != b.shape or {c.sizes for c in a.chunks} == {c.sizes for c in b.chunks}
+        for a, b in pairs
+    )
+
+
+def _translate(plan: Plan, sides: list[Checkpoint], facts: list[Facts], team: Team) -> str:
     """Or says why the state cannot be compared by model tensor."""
-    if not set(formats) <= {FORMAT, *_BY_NAME}:
+    if not {each.format for each in facts} <= {FORMAT, *_BY_NAME}:
         return f"Only {FORMAT}, {' and '.join(_BY_NAME)} can be compared across layouts and formats"
     if _has_owners(sides):
         return "One of them holds the optimizers of several models"
+    if any(map(has_tensors_as_settings, facts)):
+        return "The settings of one of the optimizers hold tensors"
     maps = list(plan.maps)
     for number, name in enumerate("AB"):
         try:

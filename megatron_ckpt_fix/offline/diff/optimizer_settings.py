@@ -15,7 +15,7 @@ import numpy
 from ...runtime.disk.layout_map import ShardMap
 from ...runtime.wording import some_of
 from ..reader.facts import Facts, is_number
-from ..reader.leaves import KeyPath, Kind, Leaves, Symbol
+from ..reader.leaves import KeyPath, Kind, Leaves, Symbol, View
 from .comparison import Tolerance, compare_bits
 from .objects import Compared, Difference
 
@@ -47,6 +47,11 @@ def compare_settings(
         if not _are_equal(a, b, tolerance):
             differences.append(Difference(key, some_of(a) or None, some_of(b) or None))
     return Compared(values, differences, skipped)
+
+
+def has_tensors_as_settings(facts: Facts) -> bool:
+    """Megatron's own have only single numbers, which `Facts` holds as their values."""
+    return any(isinstance(v, View) for _, leaves in _optimizers(facts) for v in leaves.values())
 
 
 def _settings(facts: Facts) -> _Values:
@@ -94,6 +99,8 @@ def _comparable(name: str, leaf: Any) -> Any:
     """The formats differ in whether they store a step as a float, and a class by its name."""
     if name == "step" and is_number(leaf) and leaf == int(leaf):
         return int(leaf)
+    if type(leaf) is int and leaf.bit_length() > 64:
+        return hex(leaf)  # Python refuses to print a very long one in decimal.
     return leaf.text if isinstance(leaf, Symbol) else leaf
 
 

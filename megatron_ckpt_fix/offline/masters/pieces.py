@@ -53,7 +53,9 @@ class MappedState:
 
     def pieces_of(self, shard: str, run: Run, state: str) -> list[Piece]:
         """They fill the run's box, in row order."""
-        line, found = self._lines[shard, run.bucket][state], []
+        line, found = self._lines[shard, run.bucket].get(state), []
+        if not line:
+            raise CheckpointFixError(f"in {self._folder}, {shard} lacks {state!r} for {run.key}")
         for chunk, skipped, count in line.pieces(run.start, run.box.size):
             at = chunk.offsets[0] - run.start  # Where the chunk starts, counted in the run.
             blocks = run.box.blocks(at + skipped, at + skipped + count)

@@ -69,10 +69,12 @@ class RankZero:
     def note_on_experts(self) -> str:
         if (is_needed := self.needs_expert_parallelism) is None or self.blocks_stock:
             return ""
+        way = f"convert --expert-parallel {'no' if is_needed else 'yes'}"
+        copy = f"`{way}` writes a copy for the other case. " if self._facts.format else ""
         return (
             f"Stock Megatron loads its optimizer only {'with' if is_needed else 'without'} expert "
-            "parallelism, which gives the experts an optimizer of their own. `repair` cannot "
-            "change that. With the fixes, it loads either way."
+            "parallelism, which gives the experts an optimizer of their own. "
+            f"{copy}With the fixes, it loads either way."
         )
 
     @property
