@@ -20,6 +20,7 @@ _CHECK_OF_SCENARIOS = "tests/offline/test_real_checkpoints.py::test_no_finding_i
 _PYTEST_ON_TWO_CORES = "-m", "pytest", "-q", "-n2", "--dist=loadgroup", "--no-loadscope-reorder"
 _FOR_TESTS = "pytest", "pytest-xdist", "hypothesis", "torchdata", "--editable", "."
 _WITH_LOOPS = sorted({*releases.BRIDGE, *releases.WITH_MEGATRON_LM})
+_LOOPS = "test_megatron_lm.py", "test_bridge.py"
 # Ray is a large install, and the sample would select no test of the other file. Nor would `-k`.
 _NOT_IN_SAMPLE = "test_ray.py", "test_local_checkpoints.py"
 # For CI's time. `make test` runs these on one release, and the matrix on all.
@@ -245,15 +246,18 @@ def _for_tests(python: str, release: str) -> dict[str, str]:
 def _run_loops(session: nox.Session, chosen: Collection[str], *options: str) -> None:
     for release, python, base in _environments(session, chosen, _WITH_LOOPS):
         session.log(f"megatron-core {release}")
+        is_part = bool({"--sample", "-k"} & set(options))
+        tests = [test for test in _loop_tests(release) if not (is_part and test in _NOT_IN_SAMPLE)]
+        files = [(test, test) for test in tests]  # Each file, and the one whose path it takes.
+        files += [("test_convert.py", test) for test in _LOOPS if test in tests and not is_part]
         with ThreadPoolExecutor(2) as pool:  # Each file has its own path, which xdist cannot give.
             runs = [
                 pool.submit(
                     session.run,
                     *(python, "-m", "pytest", "-q", *options, f"tests/loops/{test}"),
-                    env=_path(*base, *_loop_extras(python, release, test)),
+                    env=_path(*base, *_loop_extras(python, release, like)),
                 )
-                for test in _loop_tests(release)
-                if not (test in _NOT_IN_SAMPLE and {"--sample", "-k"} & set(options))
+                for test, like in files
             ]
         for run in runs:
             run.result()
@@ -263,7 +267,6 @@ def _loop_tests(release: str) -> list[str]:
     runs_on = {
         "test_megatron_lm.py": releases.WITH_MEGATRON_LM,
         "test_bridge.py": releases.BRIDGE,
-        "test_convert.py": releases.WITH_MEGATRON_LM,
         "test_ray.py": releases.WITH_RAY,
         "test_local_checkpoints.py": releases.BRIDGE.keys() & releases.RESILIENCY,
     }

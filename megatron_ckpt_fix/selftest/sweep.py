@@ -98,7 +98,7 @@ def _is_possible(s: Scenario) -> bool:
         or (s.muon and s.precision == "fp16")
         or (s.precision_aware and s.precision == "fp32")
         or (s.asynchronous and s.format == LEGACY)
-        or (s.experts and s.tp > 1)  # It needs sequence parallelism, and so Apex's or TE's norm.
+        or (s.experts and s.tp > 1)  # It needs a stand-in for Apex's or TE's norm.
         or (s.late_experts and not (s.ep > 1 and s.pp > 1))  # Else all ranks have the same groups.
         or (s.trained == "experts" and s.ep == 1)  # Else there is only one optimizer.
         or (s.special == "unused" and s.bucket_size is not None)  # Overlap awaits every gradient.

@@ -22,6 +22,7 @@ PADDED = Shape(layers=4, vocabulary=100, padding=8)  # To 104, 112 and 128 rows,
 MOE = {"experts": True, "expert_count": 4}
 LATE = MOE | {"late_experts": True}
 
+FP16 = {"precision": "fp16"}
 NATIVE = {"adam": "native"}
 REMAINDERS = {"precision_aware": True}
 PRECISE = {"precision_aware": True, "remainders": False}
@@ -39,6 +40,7 @@ class Pair:
     strict: str = "assume_ok_unexpected"
     fully_parallel: bool = False  # Megatron's wrappers, around the saves and the loads.
     round_trip: bool = True
+    overflows: bool = False  # In fp16, it trains until an update has been skipped before it saves.
 
     def scenarios(self):
         common = {"adam": "fused", "shape": PLAIN, "expert_ranks": 1} | self.common
@@ -60,15 +62,16 @@ NAMED = {
     "instances": Pair({"dp": 4, "instances": 2}, {"tp": 2}, {}, fully_parallel=True),
     "instances-grow": Pair({"tp": 2}, {"dp": 2, "cp": 2, "instances": 2}, NATIVE),
     "ep": Pair(_ep(2, dp=2), _ep(4, dp=4), MOE | {"shape": GATED}, "log_unexpected"),
-    "ep-ends": Pair(_ep(2, dp=2), {}, MOE | {"precision": "fp16"}, "raise_all"),
+    "ep-ends": Pair(_ep(2, dp=2), {}, MOE | FP16, "raise_all"),
     "ep-begins": Pair({}, _ep(2, dp=2), MOE | NATIVE | {"decoupled_lr": True}, "return_all"),
+    "ep-begins-fp16": Pair({}, _ep(2, dp=2), MOE | FP16, overflows=True),
     "expert-tp": Pair(_ep(2, tp=2, expert_tp=1), {"tp": 2}, MOE | {"shape": GATED} | PRECISE),
     "ep-and-expert-tp": Pair(_ep(2, dp=4, expert_tp=2), _ep(2, dp=2, tp=2), MOE | {"shape": QWEN}),
     "late-experts": Pair(_ep(2, dp=2, pp=2), {"pp": 2, "virtual": 2}, LATE, "return_unexpected"),
     "late-experts-native": Pair({}, _ep(2, dp=2, pp=2), LATE | NATIVE),
     "only-experts": Pair(_ep(2, dp=2), {"pp": 2}, MOE | {"trained": "experts"}),
     "frozen": Pair({"tp": 2}, {"pp": 2}, {"special": "frozen", "precision": "fp32"}),
-    "frozen-stage": Pair({"pp": 2}, {"tp": 2}, {"trained": "late", "precision": "fp16"}),
+    "frozen-stage": Pair({"pp": 2}, {"tp": 2}, {"trained": "late"} | FP16, overflows=True),
     "frozen-stage-native": Pair({}, {"pp": 2}, {"trained": "early"} | NATIVE),
     "offload": Pair({"tp": 2}, {"pp": 2}, {"shape": GATED, "tied": True} | OFFLOAD),
     "half-offload": Pair({"pp": 2}, {"dp": 2}, HALF_OFFLOAD),
@@ -77,11 +80,16 @@ NAMED = {
     "vocabulary-shrinks": Pair({"tp": 2}, {"pp": 2}, {"shape": PADDED, "tied": True}),
     "asynchronous": Pair({"dp": 2}, {"tp": 2}, {"asynchronous": True}, fully_parallel=True),
 }
+# The first layout has two values where the second has room for one, in any format.
+LOSSY = {
+    "two-loss-scales": Pair(_ep(2, dp=2), {}, MOE | FP16, round_trip=False, overflows=True),
+    "two-embeddings": Pair({"pp": 2}, {}, HALF_OFFLOAD | {"tied": True}, round_trip=False),
+}
 
 
 def pair_of(name):
-    """Takes a key of `NAMED`, or a seed."""
-    return NAMED[name] if name in NAMED else _drawn(random.Random(name))
+    """Takes a key of `NAMED` or `LOSSY`, or a seed."""
+    return (NAMED | LOSSY).get(name) or _drawn(random.Random(name))
 
 
 def _drawn(rng):
@@ -104,7 +112,13 @@ def _drawn(rng):
     first = second = _layout(rng, has_experts)
     while second == first:
         second = _layout(rng, has_experts)
-    return Pair(first, second, common, rng.choice(STRICTNESS), *rng.choices([False, True], k=2))
+    pair = Pair(first, second, common, rng.choice(STRICTNESS), *rng.choices([False, True], k=2))
+    # Both of these keep it out of the cases in `LOSSY`.
+    if common.get("offload") == 0.5 and max(first["pp"], second["pp"]) > 1:
+        common["tied"] = False
+    joins_optimizers = has_experts and first["expert_ranks"] > second["expert_ranks"] == 1
+    overflows = common["precision"] == "fp16" and not joins_optimizers
+    return dataclasses.replace(pair, overflows=overflows)
 
 
 def _layout(rng, has_experts):

@@ -12,7 +12,6 @@ from layout_pairs import NAMED, STRICTNESS, pair_of
 from support import Jobs
 
 FEW = ["tp", "virtual", "ep-ends"]  # For the matrix.
-SMALL = "buckets"  # One rank on either side.
 
 
 def chosen(seeds):
@@ -45,16 +44,24 @@ class TestPairs:
     def test_a_pair_of_layouts(self, name, problems):
         assert problems(name) == {}, pair_of(name)
 
+    @pytest.mark.full("it needs runs of its own")
+    @pytest.mark.parametrize(
+        ("name", "words"), [("two-loss-scales", "loss scale"), ("two-embeddings", "embedding")]
+    )
+    def test_the_guard_names_what_a_layout_has_no_room_for(self, name, words, problems):
+        found = problems(name)
+        assert found.keys() == {"resume's warnings", "resume's verdict"}
+        assert words in found["resume's warnings"][0]
+
     @pytest.mark.full("it tests the sweep itself")
-    @pytest.mark.parametrize("name", ["tp", SMALL])
-    def test_stock_cannot_resume(self, name, problems):
-        assert problems(name, "stock").keys() == {"resume"}
+    def test_stock_cannot_resume(self, problems):
+        assert problems("tp", "stock").keys() == {"resume"}
 
     def test_every_check_notices_a_wrong_map(self, problems):
-        found = problems(SMALL, "wrong map")
+        found = problems("buckets", "wrong map")
         assert "first moments in step 3" in found["steps"]
         assert "first moments in step 3" in found["round trip's steps"]
-        assert "decoder.layers.1.input_layernorm.bias: exp_avg" in found["resume's state"]
+        assert "decoder.final_layernorm.bias: exp_avg" in found["resume's state"]
         assert found["round trip's state"] and found["resume's verdict"]
         assert "first moments differ" in found["resume's warnings"][0]
 

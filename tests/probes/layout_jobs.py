@@ -22,6 +22,7 @@ from megatron_ckpt_fix.selftest.launch import Launcher, RankFailed
 from megatron_ckpt_fix.selftest.scenarios import FULLY
 
 BEFORE, AFTER = (1, 2), (3, 4)  # The steps around the save.
+UNTIL_AN_OVERFLOW = range(5, 11)  # Further steps in fp16, whose loss scale doubles with each.
 NOT_IN_REFERENCE = "guard,buckets-bound-to-layout"
 VERIFIED = re.compile(r"resume verified: .*tensors, steps, learning rate, group settings")
 PADDING = re.compile(r"not exact: the vocabulary is padded to [^;]*\[settings\]$")
@@ -41,7 +42,8 @@ def begin(pair, scenario, folder):
     from megatron_ckpt_fix.selftest.job import Job
 
     job = Job(scenario, seed=1)
-    train(job, BEFORE)
+    for step in (*BEFORE, *(UNTIL_AN_OVERFLOW if pair.overflows else ())):
+        job.train_step(step)
     save(pair, job, folder / "there")
     job.scenario = dataclasses.replace(scenario, format=FULLY, asynchronous=False)
     saving.save(job, folder / "fully", random=False)
@@ -121,9 +123,9 @@ def listening(work):
 
 
 def with_a_wrong_map(work):
-    """Two norms change places, so that the map is well formed and covers the model."""
+    """A norm's weight and bias change places, so that the map is well formed and covers the model."""
     encode = layout_map.encode
-    swap = {"input_layernorm.weight": "input_layernorm.bias"}
+    swap = {"final_layernorm.weight": "final_layernorm.bias"}
     swap |= {new: old for old, new in swap.items()}
 
     def wrong(run):

@@ -77,6 +77,8 @@ def _named_parameters(job):
                 if "local_experts" in words:
                     words[6] = str(layer.mlp.local_expert_indices[int(words[6])])
             is_tied = job.scenario.tied and words[0] == "output_layer"
+            if is_tied and job.scenario.offload == 0.5:
+                continue  # The host may update one copy and the device the other, in other bits.
             yield EMBEDDING if is_tied else ".".join(words), param
 
 
