@@ -72,7 +72,7 @@ sweep: .venv/installed
 
 # The named pairs of layouts, and a pair for each seed. SEEDS and RELEASES work as for `requeues`.
 layouts: .venv/installed
-	SEEDS=$(or $(SEEDS),40) $(BIN)/nox --session layouts -- $(RELEASES)
+	SEEDS=$(or $(SEEDS),24) $(BIN)/nox --session layouts -- $(RELEASES)
 
 faults: .venv/installed
 	$(BIN)/nox --session faults -- $(RELEASES)

@@ -123,7 +123,7 @@ def listening(work):
 
 
 def with_a_wrong_map(work):
-    """A norm's weight and bias change places, so that the map is well formed and covers the model."""
+    """A norm's weight and bias change places, which leaves the map well formed."""
     encode = layout_map.encode
     swap = {"final_layernorm.weight": "final_layernorm.bias"}
     swap |= {new: old for old, new in swap.items()}
