@@ -48,10 +48,14 @@ def new_job(seed, **options):
     return job
 
 
+def new_folder():
+    return Path(of_all_ranks(tempfile.mkdtemp(dir=os.environ["SCRATCH"]))[0])
+
+
 def saved(job, folder=None, then=lambda folder: None):
     from megatron_ckpt_fix.selftest import saving
 
-    folder = folder or Path(of_all_ranks(tempfile.mkdtemp(dir=os.environ["SCRATCH"]))[0])
+    folder = folder or new_folder()
     saving.save(job, folder)
     if dist.get_rank() == 0:
         then(folder)
@@ -118,6 +122,21 @@ def masters_on_weights():
         equal = sum(rebuilt[key].equal(weight) for key, weight in weights.items())
         found.append([len(list(folder.glob("ckpt_map*"))), equal / len(weights)])
     return found
+
+
+@with_the_fixes
+def weights_saved_first():
+    """Frameworks save the weights apart, and then give the optimizer the same dict."""
+    from megatron.core import dist_checkpointing
+
+    job = new_job(1, tp=2)
+    together = saved(job)
+    model = job.gpt.sharded_state_dict()
+    dist_checkpointing.save(model, str(new_folder()))
+    metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+    apart = new_folder()
+    dist_checkpointing.save(job.optimizer.sharded_state_dict(model, metadata=metadata), str(apart))
+    return [first_map(folder).read_text() for folder in (together, apart)]
 
 
 @with_the_fixes
@@ -273,6 +292,11 @@ def test_the_map_places_each_master_on_its_weight(seen):
     stock, fixed = seen["masters_on_weights"]
     assert stock == [[0, 0]] * 3
     assert fixed == [[2, 1], [1, 1], [3, 1]]
+
+
+def test_a_dict_that_was_saved_before_gives_the_same_map(seen):
+    together, apart = seen["weights_saved_first"][1]
+    assert together == apart and "linear_fc1.weight" in apart
 
 
 @pytest.mark.full("the journal's tests cover the removal of sidecars")

@@ -1,6 +1,5 @@
 """The map of a live optimizer's buckets, found through the state dict that it has made."""
 
-import copy
 import os
 import re
 import weakref
@@ -13,6 +12,7 @@ from ...disk.boxes import Box
 from ...disk.layout_map import FORMAT, BucketId, Run, ShardMap, Unplaced, parse_key
 from ...log import log_warning
 from ...trees import OF_MEGATRON, leaves
+from .model_entries import Entry, entries_in, entries_of, pieces_of
 
 State = dict[Any, Any]
 _GATED = re.compile(r"linear_fc1\.(weight|bias)")
@@ -20,7 +20,7 @@ _GATED = re.compile(r"linear_fc1\.(weight|bias)")
 
 class _Origin(NamedTuple):
     optimizer: Any
-    entries: dict[int, Any]  # By a parameter's id: the model's entry as it was then, and its shape.
+    entries: dict[int, list[Entry]]  # By a parameter's id.
 
 
 # Not on the entries themselves, which a local checkpoint pickles.
@@ -33,18 +33,11 @@ def note_buckets(optimizer: Any, state: State, model_state: Any) -> None:
     settings = state.get("optimizer")
     if state["param_state_sharding_type"] != FORMAT or not hasattr(settings, "replica_id"):
         return
-    entries = {}
-    for entry in entries_in(model_state):
-        if isinstance(entry.data, torch.Tensor):
-            param = getattr(entry.data, "_checkpoint_parameter_id", id(entry.data))  # For FP8.
-            entries[param] = copy.copy(entry), entry.data.shape
-            entries[param][0].data = None
+    buffers = getattr(optimizer, "buffers", ())
+    params = (param for buffer in buffers for param in getattr(buffer, "param_index_map", ()))
+    entries = entries_of(params, model_state)
     _origins[id(settings)] = _Origin(optimizer, entries)
     weakref.finalize(settings, _origins.pop, id(settings)).atexit = False
-
-
-def entries_in(state: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(state, OF_MEGATRON) if hasattr(leaf, "replica_id")]
 
 
 def parts_in(state: Any) -> list[State]:
@@ -87,10 +80,10 @@ def _describe(part: State) -> ShardMap:
         for param, (start, end, index) in buffer.param_index_map.items():
             size, start = int(end - start), int(start - buffer.buckets[index].offset)
             _require_start(optimizer, (number, index), param, start)
-            entry, shape = entries.get(id(param), (None, None))
-            pieces = _pieces(entry, shape) if entry and shape.numel() == size else []
+            own = entries.get(id(param), [])
+            pieces = pieces_of(own, size)
             if size and not pieces:
-                key = entry.key if entry else ""
+                key = own[0].sharded.key if own else ""
                 shard.unplaced.append(Unplaced((number, index), start, size, key))
             for skipped, piece in pieces:
                 stacked = (1,) * piece.prepend_axis_num  # Layers and experts.
@@ -127,37 +120,6 @@ def _require_start(optimizer: Any, bucket: BucketId, param: torch.Tensor, start:
     own = buckets[bucket[1]]["param_map"].get(param)
     if own and own["gbuf_world_in_bucket"].start - own["param"].start != start:
         raise ValueError("a parameter is not where its buffer says")
-
-
-def _pieces(entry: Any, shape: torch.Size) -> list[tuple[int, Any]]:
-    """The stored tensors and their first elements. None, unless they are plain runs."""
-    if not hasattr(entry, "build_fn"):
-        return [(0, entry)] if _is_plain(entry, shape) and shape.numel() else []
-    probe = torch.empty(shape, device="meta")
-    try:
-        built = entries_in(entry.build_fn(entry.key, probe, entry.replica_id, None))
-    except Exception:  # A factory that needs values does more than cut the tensor up.
-        return []
-    if not all(_is_run_of(probe, each) for each in built):
-        return []
-    pieces = [(each.data.storage_offset(), each) for each in built if each.data.numel()]
-    pieces.sort(key=lambda piece: piece[0])
-    ends = [start + each.data.numel() for start, each in pieces]
-    return pieces if [0, *ends] == [*(start for start, _ in pieces), shape.numel()] else []
-
-
-def _is_run_of(whole: torch.Tensor, entry: Any) -> bool:
-    part = entry.data
-    return (
-        isinstance(part, torch.Tensor)
-        and _is_plain(entry, part.shape)
-        and part.untyped_storage()._cdata == whole.untyped_storage()._cdata
-        and part.is_contiguous()
-    )
-
-
-def _is_plain(entry: Any, shape: torch.Size) -> bool:
-    return getattr(entry, "local_shape", None) == shape and entry.flattened_range is None
 
 
 def _ints(values: Any) -> tuple[int, ...]:

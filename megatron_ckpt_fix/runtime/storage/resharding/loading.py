@@ -20,7 +20,8 @@ from ...paths import INDEX, AnyPath
 from ..load import begun_context, errors_shared_for
 from ..provenance import note_origin
 from .likeness import has_moved, may_suit_stock
-from .live_maps import State, entries_in, is_main, map_of, parts_in
+from .live_maps import State, is_main, map_of, parts_in
+from .model_entries import entries_in
 from .refusals import NO_MAP, Unmappable, obstacle, refusal
 from .settings import SavedSettings
 from .transfer import Transfer
