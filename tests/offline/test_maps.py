@@ -1,6 +1,8 @@
 """What `check`, `repair`, `inspect` and the commands for a run make of a checkpoint's maps."""
 
 import os
+import re
+from random import Random
 
 import numpy
 import pytest
@@ -167,6 +169,20 @@ def test_a_bad_map_is_a_finding_but_no_reason_to_go_back(tmp_path, words):
     assert found["resumes_with_fixes_on"] == BOUND and MAP in found["notes"][0]
     inferred = maps_of(Checkpoint(folder), Team())
     assert all(a.is_laid_out_like(b) for a, b in zip(inferred, maps, strict=True))
+
+
+@pytest.mark.full("it runs the commands many times")
+def test_a_map_with_any_value_changed_ends_in_no_traceback(tmp_path):
+    """With its checksum made right, so that only the tests of its content stand in the way."""
+    healthy, folder = (store(tmp_path / name, *build(Model(), LAYOUT)) for name in "ab")
+    text, draw = (folder / MAP).read_text(), Random(0)
+    values = list(re.finditer(r'[0-9]+|true|false|"[^"]*"', text))
+    for value in draw.sample(values, 40):
+        other = draw.choice(["0", "1", "7", "null", "[]", '"x"', f'"{QKV}"', str(2**61)])
+        rewrite(folder, (text[: value.start()] + other + text[value.end() :]).encode())
+        for words in (["check"], ["inspect"], ["diff", healthy]):
+            status, _, err = run(*words, folder)
+            assert status in (0, 1, 2) and err.count("\n") <= 1, err
 
 
 def test_a_bad_map_is_named_if_none_can_be_inferred(tmp_path):

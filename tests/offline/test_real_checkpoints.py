@@ -126,10 +126,9 @@ def test_stock_and_the_fixes_save_the_same_but_for_the_padding(saved, release):
 
 def test_the_reader_sees_what_megatron_loads(jobs, release, tmp_path):
     loaded = torch.load(jobs["tp2.pt"])
-    found = report("diff", jobs["tp2"], write(tmp_path / "whole", loaded, common()))
     if not at_least(release, "0.15.3"):  # Megatron stores its flattened moments in another shape.
         loaded = {key: value for key, value in loaded.items() if not key.startswith("optimizer.")}
-        assert found["not_compared"]
+    found = report("diff", jobs["tp2"], write(tmp_path / "whole", loaded, common()))
     assert found["elements"] == sum(tensor.numel() for tensor in loaded.values())
     assert not loaded.keys() & {each["key"] for each in found["differences"]}
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from commands import differences, findings, report
+from expectations import at_least
 from support import Jobs
 
 from megatron_ckpt_fix.offline.masters.inference import NotInferred, infer_maps
@@ -59,8 +60,9 @@ def runs_of(maps):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.sample(name=["tp2"])
-def test_the_inferred_maps_are_the_saved_ones(jobs, name):
-    habit = "fully parallel" if name == "instances" else ""
+def test_the_inferred_maps_are_the_saved_ones(jobs, release, name):
+    # Older releases cannot save in that way with numpy 2.
+    habit = "fully parallel" if name == "instances" and at_least(release, "0.16.1") else ""
     refused = []
     for steps, folder in sorted(done(jobs["train", FIXED, LAYOUTS[name], habit]).items()):
         checkpoint = Checkpoint(Path(folder))
