@@ -12,7 +12,7 @@ from ...runtime.disk.atlas import Atlas
 from ...runtime.disk.boxes import Box
 from ...runtime.disk.layout_map import BucketId, Run, bucket_keys
 from ...runtime.errors import CheckpointFixError
-from ..reader.arrays import BLOCK, Array, Line, bits_in, flat, record_bytes
+from ..reader.arrays import BLOCK, Array, Line, bits_in, blocks, flat, record_bytes
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 
@@ -58,8 +58,8 @@ class MappedState:
             raise CheckpointFixError(f"in {self._folder}, {shard} lacks {state!r} for {run.key}")
         for chunk, skipped, count in line.pieces(run.start, run.box.size):
             at = chunk.offsets[0] - run.start  # Where the chunk starts, counted in the run.
-            blocks = run.box.blocks(at + skipped, at + skipped + count)
-            found += [Piece(chunk, first - at, block) for first, block in blocks]
+            boxes = run.box.blocks(at + skipped, at + skipped + count)
+            found += [Piece(chunk, first - at, block) for first, block in boxes]
         if sum(piece.box.size for piece in found) != run.box.size:
             raise CheckpointFixError(f"{self._folder} lacks a part of {line.tensor.key}")
         return found
@@ -81,7 +81,7 @@ class PieceReader:
         return found.reshape(piece.box.shape)
 
     def stream(self, pieces: Sequence[Piece], box: Box) -> Iterator[Array]:
-        """The bits of the box in row order, as flat arrays. The pieces must cover it.
+        """The bits of the box in row order, as contiguous arrays. The pieces must cover it.
 
         Nothing is copied if each piece is a run of the box's elements, as those of a `Run` are.
         """
@@ -89,7 +89,10 @@ class PieceReader:
             raise CheckpointFixError(f"{self._checkpoint.folder} lacks a part of a tensor's state")
         if all(_is_run_of(piece.box, box) for piece in pieces):
             for piece in sorted(pieces, key=lambda each: each.box.offset):
-                yield self.bits(piece).reshape(-1)
+                if (bits := self.bits(piece)).flags.c_contiguous:
+                    yield bits.reshape(-1)
+                else:
+                    yield from (bits.flat[block] for block in blocks(bits.size))
             return
         for start in range(0, box.size, _MOST_ASSEMBLED):
             for _, block in box.blocks(start, start + _MOST_ASSEMBLED):
