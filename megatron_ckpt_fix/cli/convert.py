@@ -43,7 +43,7 @@ def _print_report(result: "Conversion") -> None:
     if result.weights_only:
         print_line("Dropped the optimizer and the other training state.")
     elif result.format is None:
-        print_line("It has no distributed optimizer, so there was nothing to convert.")
+        print_line("It has no distributed optimizer, so its tensors were copied as they are.")
     elif result.format == "fully_reshardable":
         print_line("Its optimizer's state was fully_reshardable already.")
     else:

@@ -6,6 +6,7 @@ import enum
 import hashlib
 import io
 import json
+import os
 import pickle
 import zipfile
 
@@ -17,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from states import MASTER, MEAN, SQUARE, common, flip, random, save, stale, tensors
 from support import python, snapshot
+from test_input import put_pickle
 from test_ranks import on_two_ranks
 from torch.distributed.checkpoint import FileSystemReader
 
@@ -321,12 +323,19 @@ def test_damage_gets_no_new_checksum(tmp_path, what):
     assert f"{path} is damaged" in refused(source)
 
 
-@pytest.mark.parametrize("name", [".metadata", "__1_0.distcp", layout_map.file_name(shard_name(0))])
+@pytest.mark.parametrize("name", [".metadata", "__1_0.distcp", "common.pt"])
 @pytest.mark.parametrize("harm", ["cut", "gone"])
 def test_a_file_that_is_cut_or_gone_is_named(tmp_path, name, harm):
     path = mapped(tmp_path / "c") / name
     path.write_bytes(path.read_bytes()[:-9]) if harm == "cut" else path.unlink()
     assert name in refused(tmp_path / "c")
+
+
+def test_a_damaged_map_is_replaced_by_an_inferred_one(tmp_path):
+    entries, maps = in_buckets(tensors(), edges=())
+    flip(mapped(tmp_path / "c", entries, maps) / (name := layout_map.file_name(shard_name(0))), 50)
+    (note,) = report("convert", tmp_path / "c", tmp_path / "out")["notes"]
+    assert name in note and same(read_by_torch(tmp_path / "out"), tensors())
 
 
 def test_a_result_that_was_written_wrongly_gets_no_name(tmp_path, monkeypatch):
@@ -351,6 +360,13 @@ def test_what_needs_no_conversion_is_copied(tmp_path, format):
     assert (tmp_path / "out/common.pt").read_bytes() == (source / "common.pt").read_bytes()
 
 
+def test_a_models_folder_asks_for_the_format_that_its_optimizers_folder_gets(tmp_path):
+    shared = {"content_metadata": {"distrib_optim_sharding_type": "dp_reshardable", "other": 1}}
+    assert common_of(converted(write(tmp_path / "c", {"w": random(3)}, shared))) == {
+        "content_metadata": {"distrib_optim_sharding_type": "fully_reshardable", "other": 1}
+    }
+
+
 def _flattened(folder, state, true_shape):
     """Two cells, of which each is cut in the middle of a row."""
     entries = {"w": state["w"]}
@@ -371,6 +387,30 @@ def test_flattened_tensors_get_their_true_shape(tmp_path):
     assert same(read_by_torch(converted(source)), state)
     assert "legacy GroupedMLP" in refused(_flattened(tmp_path / "d" / "c", state, (64, 96)))
     assert "no flattened tensor" in refused(_flattened(tmp_path / "e" / "c", state, (96, 32)))
+
+
+def test_stages_that_0_13_chained_differently_get_one_chain(tmp_path):
+    """Only the later stage has experts, and so a second optimizer and a prefix."""
+    names = {"": "w", "chained_0.": "v", "chained_1.": "mlp.experts.u"}
+    state = {name: random(4, seed=len(chain) + len(name)) for chain, name in names.items()}
+    old = {f"{chain}optimizer.state.fp32_param.{n}": state[n] for chain, n in names.items()}
+    part = {"optimizer": {"param_groups": [{"is_expert_parallel": False}]}}
+    shared = {"optimizer": part | {"param_state_sharding_type": "fully_sharded_model_space"}}
+    output = converted(write(tmp_path / "c", state | old, shared))
+    new = {f"optimizer.state.param.{name}": tensor for name, tensor in state.items()}
+    assert same(read_by_torch(output), state | new)
+    found = common_of(output)
+    assert found["content_metadata"]["chained_optim_avoid_prefix"] is True
+    assert {n: each["optimizer"]["param_groups"] for n, each in found["optimizer"].items()} == {
+        0: [{"is_expert_parallel": False}],
+        1: [{"is_expert_parallel": True}],
+    }
+
+
+def test_a_note_says_what_glu_interleaving_forbids(tmp_path):
+    shared = bucket_common(args=argparse.Namespace(moe_mlp_glu_interleave_size=32))
+    found = report("convert", mapped(tmp_path / "c", shared=shared), tmp_path / "out")
+    assert "Keep the tensor-parallel sizes" in found["notes"][0]
 
 
 def test_weights_only_drops_the_training_state_and_says_so_in_the_settings(tmp_path):
@@ -482,3 +522,30 @@ def test_damage_that_one_rank_meets_is_reported_once_and_leaves_nothing(tmp_path
     done = on_two_ranks(tmp_path, "convert", tmp_path / "c", tmp_path / "out")
     assert done.returncode and done.stderr.count("fails its CRC-32") == 1
     assert not [*tmp_path.glob("out"), *tmp_path.glob(".ckpt-fix*")]
+
+
+@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)))
+@given(data=st.data())
+@pytest.mark.full("the other tests here garble chosen places")
+def test_garbled_files_never_give_a_traceback_or_other_state(tmp_path_factory, data):
+    state = tensors(shape=(4, 2))
+    entries, maps = in_buckets(state, [Box((0, 0), (2, 2)), Box((2, 0), (2, 2))], edges=[1])
+    source = mapped(
+        tmp_path_factory.mktemp("fuzz") / "c", entries, maps, bucket_common(a=random(1))
+    )
+    name = data.draw(st.sampled_from([".metadata", "__0_0.distcp", "common.pt", "its pickle"]))
+    inner = zipfile.ZipFile(source / "common.pt").read("common/data.pkl")
+    content = bytearray(inner if name == "its pickle" else (source / name).read_bytes())
+    dice = data.draw(st.randoms(use_true_random=True))
+    content[dice.randrange(len(content))] = dice.randrange(256)
+    if name == "its pickle":
+        put_pickle(source / "common.pt", content)
+    else:
+        (source / name).write_bytes(content)
+    if name in (".metadata", "its pickle"):  # Else the sidecar refuses it before it is parsed.
+        files = sidecar.Sidecar(source).files
+        sidecar.write(source, {each: sidecar.describe(source / each) for each in files})
+    status = run("convert", source, source.with_name("out"))[0]
+    assert source.with_name("out").exists() == (status in (0, 1)) and status in (0, 1, 2)
+    if status != 2 and name != ".metadata":
+        assert same(read_by_torch(source.with_name("out")), state)

@@ -10,6 +10,7 @@ from ...runtime.disk.stand_ins import stands_for_name
 from ...runtime.optimizer_names import OPTIMIZERS
 from ...runtime.wording import some_of
 from ..reader.checkpoint import Checkpoint
+from ..reader.facts import is_number
 from .pickling import comparable, load
 from .tensors import Unconvertible
 
@@ -60,7 +61,7 @@ def gather_settings(common: State, checkpoint: Checkpoint, maps: Sequence[ShardM
     for optimizer, own in shards.items():
         if not any(shard.groups for shard in own):  # It trains nothing, and so counts nothing.
             chain = [parts[paths[each]] for each in shards if each.owner == optimizer.owner]
-            steps = [g["step"] for part in chain for g in groups_in(part) if g.get("step")]
+            steps = [g["step"] for p in chain for g in groups_in(p) if is_number(g.get("step"))]
             for group in groups_in(parts[paths[optimizer]]) if steps else ():
                 group["step"] = max(steps)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...runtime.disk.stand_ins import StandIn, stand_in_for, stands_for_name
-from ...runtime.errors import CheckpointFixError
+from ...runtime.errors import CheckpointFixError, Damaged
 from ..limits import in_proportion_to
 from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
@@ -54,7 +54,10 @@ def load(checkpoint: Checkpoint, item: Item) -> Any:
     if not content.startswith(_START):
         raise CheckpointFixError(f"{item} is not pickled as Megatron does it, so it is not changed")
     with in_proportion_to(len(content), item):
-        return _Unpickler(content, item).load()
+        try:
+            return _Unpickler(content, item).load()
+        except (pickle.UnpicklingError, TypeError, ValueError, AttributeError) as error:
+            raise Damaged(f"{item} is damaged: its pickle is garbled ({error})") from None
 
 
 def dump(value: object, has_shared_parts: bool = True) -> tuple[bytes, list[Storage]]:

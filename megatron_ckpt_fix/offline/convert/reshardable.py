@@ -18,12 +18,14 @@ from .tensors import STATE_KEY, Unconvertible
 
 BUCKETS, MODEL_SPACE, FULLY = "dp_reshardable", "fully_sharded_model_space", "fully_reshardable"
 _METADATA, _NO_PREFIX = "content_metadata", "chained_optim_avoid_prefix"
+_REQUEST = "distrib_optim_sharding_type"
 
 
 class Outline(NamedTuple):
     """What the common state says about the distributed optimizers."""
 
     format: str | None  # None if it has none.
+    requested: object  # The format that a loop asks for, by the content metadata.
     is_chain: bool
     avoids_prefix: bool  # A load then asks for keys without `chained_N.`.
 
@@ -34,6 +36,7 @@ def outline_of(checkpoint: Checkpoint) -> Outline:
         formats = {path: str(leaf) for path, leaf in leaves.items() if path[-1:] == (FORMAT,)}
         return Outline(
             some_of(formats.values()) or None,
+            leaves.get((_METADATA, _REQUEST)),
             any(path[-2:-1] == ("1",) for path in formats),
             leaves.get((_METADATA, _NO_PREFIX)) is True,
         )
@@ -82,6 +85,9 @@ def _contents(
         if not parse_key(key)
     }
     objects = [item for key, item in checkpoint.objects.items() if not SHARD_KEY.fullmatch(key)]
+    if not outline.format and outline.requested in (BUCKETS, MODEL_SPACE):
+        # verl keeps the optimizer in another folder, but takes its format from the model's.
+        return Contents(found, objects, rewritten(checkpoint, _request_fully))
     if outline.format in (FULLY, None) and experts_apart is None:
         return Contents(found, objects, None)
     if outline.format == MODEL_SPACE:
@@ -111,14 +117,21 @@ def _change_common(
     if maps:
         optimizers.gather_settings(common, checkpoint, maps)
     parts = optimizers.parts_in(common).values()
-    metadata = common.get(_METADATA) or {}
-    if not (parts and isinstance(metadata, dict)):
+    if not parts:
         raise Unconvertible("its common state is not made of plain dicts, as Megatron's is")
     for part in parts:
         optimizers.make_portable(part)
         part[FORMAT] = FULLY
     if experts_apart is not None:
         optimizers.regroup_experts(common, experts_apart, checkpoint)
-    # The loops build their request by this, and take no notice of the saved arguments.
-    metadata = metadata | {"distrib_optim_sharding_type": FULLY}
-    common[_METADATA] = metadata | ({_NO_PREFIX: True} if is_bare else {})
+    _request_fully(common)
+    if is_bare:
+        common[_METADATA][_NO_PREFIX] = True
+
+
+def _request_fully(common: State) -> None:
+    """The loops build their request by this, and take no notice of the saved arguments."""
+    metadata = common.get(_METADATA)
+    if not isinstance(metadata, dict | None):
+        raise Unconvertible(f"its {_METADATA} is not a plain dict")
+    common[_METADATA] = (metadata or {}) | {_REQUEST: FULLY}

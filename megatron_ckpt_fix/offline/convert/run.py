@@ -1,6 +1,7 @@
 """`convert`: plans the output from the index, writes it, verifies it, and only then names it."""
 
 import functools
+import gc
 import os
 import shutil
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ..reader.checkpoint import Checkpoint
 from ..reader.facts import Facts, read_facts
 from ..reader.files import leftovers, open_complete, read_manifest, sha256_of
 from ..reader.locate import Interrupted, Location
+from ..reader.saved_maps import usable_maps
 from ..reader.step_folders import locate_one
 from ..workers import Team
 from .index import pickled_index
@@ -41,37 +43,13 @@ def convert(
 ) -> Conversion:
     location = team.on_every_rank(lambda: _located(given))
     with drafting(location, output, "convert", team) as draft:
-        checkpoint = open_complete(location.folder, team)
-        facts = read_facts(checkpoint, location.name, team)
-        if facts.run_config_damage:
-            raise Damaged(facts.run_config_damage)
-        outline = team.on_every_rank(lambda: outline_of(checkpoint))
-        try:
-            if weights_only:
-                contents = team.on_every_rank(lambda: weights_of(checkpoint))
-            else:
-                contents = as_reshardable(checkpoint, outline, experts_apart, team)
-        except Unconvertible as cause:
-            advice = "" if weights_only else ". --weights-only keeps the weights alone"
-            raise CheckpointFixError(
-                f"{location.folder} cannot be converted: {cause}{advice}"
-            ) from None
-        if weights_only and not contents.tensors:
-            raise CheckpointFixError(f"{location.folder} holds no weights")
-        notes = _write(checkpoint, contents, draft.folder, weights_only, team)
+        result = _write_draft(draft, weights_only, experts_apart, team)
+        gc.collect()  # The input's index and the plan must not be held beside the output's index.
         report = _verified(draft, team)
-        notes += team.on_first_rank(draft.notes_on_the_rest)
+        result.findings = report.findings
+        result.notes += report.notes + team.on_first_rank(draft.notes_on_the_rest)
         team.on_first_rank(draft.publish)
-    limits = [] if weights_only else _limits(checkpoint, facts, contents)
-    notes = [*limits, *report.notes, *notes]
-    return Conversion(
-        str(location.folder),
-        str(draft.target),
-        outline.format,
-        weights_only,
-        report.findings,
-        notes,
-    )
+    return result
 
 
 def _located(given: str) -> Location:
@@ -81,6 +59,30 @@ def _located(given: str) -> Location:
     except Interrupted as error:
         raise Interrupted(f"{error}. `megatron-ckpt-fix repair` makes a whole copy") from None
     return location
+
+
+def _write_draft(
+    draft: Draft, weights_only: bool, experts_apart: bool | None, team: Team
+) -> Conversion:
+    source = draft.source.folder
+    checkpoint = open_complete(source, team)
+    facts = read_facts(checkpoint, draft.source.name, team)
+    if facts.run_config_damage:
+        raise Damaged(facts.run_config_damage)
+    outline = team.on_every_rank(lambda: outline_of(checkpoint))
+    try:
+        if weights_only:
+            contents = team.on_every_rank(lambda: weights_of(checkpoint))
+        else:
+            contents = as_reshardable(checkpoint, outline, experts_apart, team)
+    except Unconvertible as cause:
+        advice = "" if weights_only else ". --weights-only keeps the weights alone"
+        raise CheckpointFixError(f"{source} cannot be converted: {cause}{advice}") from None
+    notes = [] if weights_only else _limits(checkpoint, facts, contents)
+    if not weights_only and (flaw := usable_maps(checkpoint).flaw):
+        notes.append(f"{flaw}. So the state was found by its content.")
+    notes += _write(checkpoint, contents, draft.folder, weights_only, team)
+    return Conversion(str(source), str(draft.target), outline.format, weights_only, [], notes)
 
 
 def _write(

@@ -127,7 +127,7 @@ def _values(
     stored = checkpoint.tensors[pieces[0].chunk.key].dtype if pieces else dtype
     for bits in reader.stream(pieces, box):
         for span in blocks(len(bits)):
-            block = bits[span]
+            block = numpy.ascontiguousarray(bits[span])
             if stored != dtype:
                 block = numpy.asarray(as_numbers(block, stored), dtype)
             yield block.view(numpy.uint8).data

@@ -8,13 +8,14 @@ from ...runtime import components
 from ...runtime.disk.stand_ins import StandIn
 from ...runtime.paths import RUN_CONFIG
 from ..masters.flattened import flattened_shapes
+from ..reader import keys
 from ..reader.checkpoint import Checkpoint
 from .common_state import rewritten
 from .optimizers import FORMAT, State
 from .shards import Contents
-from .tensors import carried_over
+from .tensors import Unconvertible, carried_over
 
-_OPTIMIZER = re.compile(r"(?:^|[\W_])optimizer\.(?:state|distributed)\.")
+_OPTIMIZER = re.compile(r"(?:^|[\W_])optimizer\.(?:state|distributed)\.")  # After a model's name.
 _TRAINING = re.compile(
     r"(?:^|[\W_])(?:optim|optimizers?|schedulers?|scaler|rng|random|rerun|dataloader)(?:$|[\W_])"
 )
@@ -27,8 +28,10 @@ def weights_of(checkpoint: Checkpoint) -> Contents:
     tensors = {
         key: carried_over(tensor, shapes.get(key))
         for key, tensor in checkpoint.tensors.items()
-        if not _OPTIMIZER.search(key)
+        if not (keys.is_optimizer(key) or _OPTIMIZER.search(key))
     }
+    if not tensors:
+        raise Unconvertible("it holds no weights")
     objects = [
         item
         for key, item in checkpoint.objects.items()
