@@ -1,4 +1,4 @@
-"""Write a checkpoint as fully_reshardable, which stock Megatron loads on any parallel layout."""
+"""Write a checkpoint as fully_reshardable, which stock Megatron loads on other parallel layouts."""
 
 import argparse
 from typing import TYPE_CHECKING

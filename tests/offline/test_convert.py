@@ -413,6 +413,13 @@ def test_a_note_says_what_glu_interleaving_forbids(tmp_path):
     assert "Keep the tensor-parallel sizes" in found["notes"][0]
 
 
+def test_the_maps_show_glu_interleaving_too(tmp_path):
+    entries, maps = in_buckets(tensors())
+    source = mapped(tmp_path / "c", entries, [m._replace(interleaved={"w": 4}) for m in maps])
+    found = report("convert", source, tmp_path / "out")
+    assert "Keep the tensor-parallel sizes" in found["notes"][0]
+
+
 def test_weights_only_drops_the_training_state_and_says_so_in_the_settings(tmp_path):
     kept = {"layers.rng_gate._extra_state/shard_0_1": b"x", "vocabulary/shard_0_1": ["a"]}
     dropped = {"rng_state/shard_0_1": 1, "rerun_state_machine_state/shard_0_1": 2}

@@ -222,9 +222,10 @@ def test_where_it_resumes(tmp_path, change, with_fixes, words):
     assert ("with the fixes: any" in run("inspect", folder)[1]) == (with_fixes != BOUND)
 
 
-def test_convert_is_not_named_for_remainders_without_a_map(tmp_path):
-    entries, _ = build(Model(), Layout(), filler=0.0)
+def test_convert_is_not_named_for_remainders(tmp_path):
+    entries, maps = build(Model(), Layout(), filler=0.0)
     (masters,) = (entries[key].pieces for key in entries if key.endswith(".param"))
     masters[:] = (piece._replace(data=piece.data.to(torch.int16)) for piece in masters)
     (note,) = report("inspect", store(tmp_path / "c", entries))["notes"]
     assert "save again" in note and "convert" not in note.replace(str(tmp_path), "")
+    assert report("inspect", store(tmp_path / "mapped", entries, maps))["notes"] == []

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ...runtime.disk.layout_map import ShardMap, parse_key
+from ...runtime.errors import CheckpointFixError
 from ...runtime.wording import some_of
 from ..masters.flattened import flattened_shapes
 from ..masters.maps import maps_of
@@ -72,7 +73,13 @@ def _require_known_format(
     ):
         raise Unconvertible(f"its optimizer's format is {outline.format}, but it has no such state")
     if experts_apart is not None and not outline.format:
-        raise Unconvertible("--expert-parallel is for the distributed optimizer, and it has none")
+        raise _needless_option("the distributed optimizer")
+
+
+def _needless_option(purpose: str) -> CheckpointFixError:
+    return CheckpointFixError(
+        f"--expert-parallel is for {purpose}, and this checkpoint has none. Leave the option out"
+    )
 
 
 def _contents(
@@ -95,7 +102,7 @@ def _contents(
     found = tensors.by_key([*found.items(), *tensors.from_buckets(checkpoint, maps)])
     states = list(filter(None, map(STATE_KEY.fullmatch, found)))
     if experts_apart and not any("experts." in state[4] for state in states):
-        raise Unconvertible("--expert-parallel is for a model that trains experts, and it has none")
+        raise _needless_option("a model that trains experts")
     is_uneven = outline.format == MODEL_SPACE and {bool(s[2]) for s in states} != {outline.is_chain}
     # On 0.13 a stage without experts has one optimizer. Later releases have two on every stage.
     if is_uneven and not outline.is_chain and experts_apart is None:

@@ -78,9 +78,7 @@ def _write_draft(
     except Unconvertible as cause:
         advice = "" if weights_only else ". --weights-only keeps the weights alone"
         raise CheckpointFixError(f"{source} cannot be converted: {cause}{advice}") from None
-    notes = [] if weights_only else _limits(checkpoint, facts, contents)
-    if not weights_only and (flaw := usable_maps(checkpoint).flaw):
-        notes.append(f"{flaw}. So the state was found by its content.")
+    notes = [] if weights_only else _notes(checkpoint, facts, contents)
     notes += _write(checkpoint, contents, draft.folder, weights_only, team)
     return Conversion(str(source), str(draft.target), outline.format, weights_only, [], notes)
 
@@ -153,9 +151,10 @@ def _verified(draft: Draft, team: Team) -> Report:
     return draft.reworded(report, draft.final_folder)
 
 
-def _limits(checkpoint: Checkpoint, facts: Facts, contents: Contents) -> list[str]:
-    """Those that Megatron's own `fully_reshardable` save of this job would have too."""
-    notes = []
+def _notes(checkpoint: Checkpoint, facts: Facts, contents: Contents) -> list[str]:
+    """Megatron's own `fully_reshardable` save of this job would have the same limits."""
+    saved = usable_maps(checkpoint)
+    notes = [f"{saved.flaw}. So the state was found by its content."] if saved.flaw else []
     if any(
         checkpoint.tensors[pieces[0].chunk.key].dtype == "int16" != tensor.dtype
         for tensor in contents.tensors.values()
@@ -166,7 +165,8 @@ def _limits(checkpoint: Checkpoint, facts: Facts, contents: Contents) -> list[st
             "Its master weights are the remainders of store_param_remainders. Stock Megatron "
             "cannot load those from any fully_reshardable checkpoint, so resume it with the fixes."
         )
-    if any(size for name, size in facts.settings.items() if name.endswith("glu_interleave_size")):
+    sizes = [size for name, size in facts.settings.items() if name.endswith("glu_interleave_size")]
+    if any(sizes) or any(each.interleaved for each in saved.maps):
         notes.append(
             "With GLU interleaving, the optimizer's state is in an order of each rank's own. Keep "
             "the tensor-parallel sizes, also the experts', or a resume mixes that state up."

@@ -34,7 +34,7 @@ def reach_of(checkpoint: Checkpoint, format: str | None) -> Reach:
         return Reach(_ANY, _ANY, [])
     saved = usable_maps(checkpoint)
     with_fixes, note = (
-        _with_maps(saved.maps, convert)
+        _with_maps(checkpoint, saved.maps, convert)
         if saved.maps
         else (_BOUND, _without_maps(checkpoint, saved.flaw, convert))
     )
@@ -43,14 +43,13 @@ def reach_of(checkpoint: Checkpoint, format: str | None) -> Reach:
 
 def _without_maps(checkpoint: Checkpoint, flaw: str, convert: str) -> str:
     lack = flaw or "It has no map of its buckets"
-    buckets = bucket_keys(checkpoint.tensors)
-    dtypes = {checkpoint.tensors[key].dtype for at, key in buckets.items() if at.state == "param"}
-    if dtypes != {"float32"} or len(buckets) == len(checkpoint.tensors):
+    has_weights = len(bucket_keys(checkpoint.tensors)) < len(checkpoint.tensors)
+    if _dtypes_of_masters(checkpoint) != {"float32"} or not has_weights:
         return f"{lack}, and too little to infer one from. For other layouts, {_SAVE_AGAIN}."
     return f"{lack}. For other layouts, try {convert}, which infers one, or {_SAVE_AGAIN}."
 
 
-def _with_maps(maps: list[ShardMap], convert: str) -> tuple[str, str]:
+def _with_maps(checkpoint: Checkpoint, maps: list[ShardMap], convert: str) -> tuple[str, str]:
     """As `runtime/storage/resharding/refusals.py` decides at a load."""
     if unplaced := {each.key for shard in maps for each in shard.unplaced}:
         if "" in unplaced:
@@ -70,7 +69,14 @@ def _with_maps(maps: list[ShardMap], convert: str) -> tuple[str, str]:
     shapes = {key: shape for shard in maps for key, shape in shard.shapes.items()}
     if sum(box.size for _, box in boxes) < sum(map(math.prod, shapes.values())):
         return _ANY, ""  # Some layers of a stack were frozen, which `convert` cannot store.
+    if "int16" in _dtypes_of_masters(checkpoint):
+        return _ANY, ""  # Stock cannot load remainders from `fully_reshardable`.
     return _ANY, f"{convert} writes a copy that stock Megatron loads on other layouts too."
+
+
+def _dtypes_of_masters(checkpoint: Checkpoint) -> set[str]:
+    buckets = bucket_keys(checkpoint.tensors)
+    return {checkpoint.tensors[key].dtype for at, key in buckets.items() if at.state == "param"}
 
 
 def _with_missing_shards(maps: list[ShardMap]) -> set[str]:

@@ -65,11 +65,14 @@ class ShardMap(NamedTuple):
     unplaced: list[Unplaced]
     # Tensors whose two runs really hold blocks of so many rows of each other, in turn.
     interleaved: Mapping[str, int] = {}
+    # The job's model-parallel sizes. Only they show that an unplaced parameter has moved.
+    parallel: Mapping[str, int] = {}
 
     def is_laid_out_like(self, other: "ShardMap") -> bool:
         def outline(each: ShardMap) -> tuple[Any, ...]:
             places = {(run.bucket, run.start, run.key, run.box) for run in each.runs}
-            return each.buckets, each.shapes, places, set(each.unplaced)
+            unplaced = each.unplaced and (set(each.unplaced), each.parallel)
+            return each.buckets, each.shapes, places, unplaced, each.interleaved
 
         return outline(self) == outline(other)
 
@@ -109,6 +112,7 @@ def encode(shard: ShardMap) -> bytes:
         "shapes": shard.shapes,
         "padded": sorted(shard.padded),
         "interleaved": shard.interleaved,
+        "parallel": shard.parallel,
         "buckets": [
             {"id": bucket, "size": size, "runs": runs[bucket], "unplaced": unplaced[bucket]}
             for bucket, size in shard.buckets.items()
@@ -122,9 +126,10 @@ def decode(content: bytes, path: Path) -> ShardMap:
         found = json.loads(content)
         require_version(found["version"], _VERSION, path, PerhapsNewer)
         shapes = {key: _sizes(shape) for key, shape in found["shapes"].items()}
-        padded, interleaved = frozenset(found["padded"]), found["interleaved"]
-        _sizes(interleaved.values())
-        shard = ShardMap(str(found["shard"]), {}, shapes, padded, [], [], interleaved)
+        interleaved, parallel = found["interleaved"], found["parallel"]
+        _sizes([*interleaved.values(), *parallel.values()])
+        padded = frozenset(found["padded"])
+        shard = ShardMap(str(found["shard"]), {}, shapes, padded, [], [], interleaved, parallel)
         for each in found["buckets"]:
             _add_bucket(shard, each)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

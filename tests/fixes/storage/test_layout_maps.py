@@ -218,16 +218,50 @@ def unknown_factory():
     return other, attempt(folder, transposed(new_job(2, **own_keys)))
 
 
+def training_only(*layers):
+    """The projections of those layers, which are all of one size."""
+    from megatron_ckpt_fix.selftest import model
+
+    def train_only(gpt, _):
+        for name, param in gpt.named_parameters():
+            param.requires_grad_(any(f"{n}.self_attention.linear_proj.w" in name for n in layers))
+        gpt.register_forward_hook(lambda _, __, output: output.requires_grad_())
+
+    return mock.patch.object(model, "_train_only", train_only)
+
+
+@with_the_fixes
+def other_parameters_of_one_size():
+    with training_only(0):
+        folder = saved(new_job(1, dp=2, trained="dense"))
+    with training_only(1):
+        return attempt(folder, new_job(2, dp=2, trained="dense"))
+
+
+@with_the_fixes
+def unplaced_in_equal_buckets():
+    def job(seed, **layout):
+        made = new_job(seed, trained="dense", **layout)
+        own = made.optimizer.sharded_state_dict
+        made.optimizer.sharded_state_dict = lambda _, **options: own({}, **options)
+        return made
+
+    with training_only(0, 1):  # Half of two, or all of one.
+        folder = saved(job(1, tp=2))
+        return attempt(folder, job(2, pp=2)), attempt(folder, job(2, tp=2))
+
+
 @with_the_fixes
 def interleaved():
-    def job(seed, **layout):
+    def job(seed, rows=4, **layout):
         made = new_job(seed, dp=2, experts=True, expert_count=2, **layout)
-        made.gpt.config.moe_mlp_glu_interleave_size = 4  # Only Bridge and GPU kernels act on it.
+        made.gpt.config.moe_mlp_glu_interleave_size = rows  # Only Bridge and GPU kernels act on it.
         return made
 
     folder = saved(job(1, expert_ranks=2))
     halved = attempt(folder, job(2, expert_ranks=1, expert_tp=2))
-    return halved, attempt(folder, job(2, expert_ranks=1))
+    others = [attempt(folder, job(2, rows, expert_ranks=2)) for rows in (8, None)]
+    return attempt(folder, job(2, expert_ranks=1)), halved, *others
 
 
 @with_the_fixes
@@ -282,6 +316,8 @@ def require_refusal(ranks, cause):
     for rank in ranks:
         assert cause in rank["error"] and "megatron-ckpt-fix convert /" in rank["error"]
         assert not rank["changed"]
+        has_remedy = "has no map" in cause or ".json is" in cause
+        assert ("OUT --weights-only`" not in rank["error"]) == has_remedy
 
 
 def require_load(ranks):
@@ -311,6 +347,7 @@ def test_a_save_over_another_leaves_none_of_its_maps(seen):
         ("with_a_garbled_map", "dp_group_idx_0.json is damaged or from another save"),
         ("with_a_lost_map", "dp_group_idx_0.json is missing"),
         ("unknown_factory", "odd is stored through a factory that does more than cut"),
+        ("unplaced_in_equal_buckets", "this job does not give the optimizer's sharded_state_dict"),
     ],
 )
 @pytest.mark.sample(case=["with_a_garbled_map", "unknown_factory"])
@@ -325,6 +362,7 @@ def test_what_cannot_be_mapped_resumes_only_on_its_own_layout(seen, case, cause)
     ("case", "cause"),
     [
         ("frozen_then", f"no state for all or a part of {PROJECTION}"),
+        ("other_parameters_of_one_size", "linear_proj.weight, which may have been frozen then"),
         ("other_masters", "store_param_remainders"),
         ("merged_groups", "in one parameter group, but they were saved in groups that differ in"),
     ],
@@ -354,9 +392,10 @@ def test_a_shard_whose_ranks_hold_different_parts_resumes_as_on_stock(seen):
 
 @pytest.mark.full("it is a rare setting")
 def test_interleaved_state_moves_only_in_whole_parameters(seen):
-    halved, moved = seen["interleaved"][1]
-    require_refusal(halved, "experts.linear_fc1.weight is GLU-interleaved")
+    moved, *others = seen["interleaved"][1]
     require_load(moved)
+    for refused in others:
+        require_refusal(refused, "experts.linear_fc1.weight is GLU-interleaved")
 
 
 def test_a_flipped_bit_is_refused_on_every_rank(seen):

@@ -3,13 +3,22 @@
 import functools
 from typing import Any
 
-from ...disk.layout_map import ShardMap, bucket_keys
+from ...disk.layout_map import Run, ShardMap, Unplaced, bucket_keys
 
 
-def has_moved(live: ShardMap, saved: ShardMap) -> bool:
-    """A new name is no sign of that. Stock needs no names, and would load it."""
-    boxes = {(run.bucket, run.start, run.key): run.box for run in saved.runs}
-    return any(boxes.get((run.bucket, run.start, run.key), run.box) != run.box for run in live.runs)
+def has_moved(live: ShardMap, saved: ShardMap, index: Any) -> bool:
+    """A name that the checkpoint does not know is no sign of that: stock needs no names."""
+    if live.parallel != saved.parallel:
+        return True
+    places = {(run.bucket, run.start, run.key, run.box) for run in saved.runs}
+
+    def is_elsewhere(run: Run) -> bool:
+        if (run.bucket, run.start, run.key, run.box) in places:
+            return live.interleaved.get(run.key) != saved.interleaved.get(run.key)
+        is_known = run.key in saved.shapes or run.key in index.state_dict_metadata
+        return is_known and not any(_lies_in(run, each) for each in saved.unplaced)
+
+    return any(map(is_elsewhere, live.runs))
 
 
 def may_suit_stock(live: ShardMap, index: Any, is_lenient: bool) -> bool:
@@ -21,6 +30,10 @@ def may_suit_stock(live: ShardMap, index: Any, is_lenient: bool) -> bool:
         for bucket, count in live.buckets.items()
     )
     return not sizes or (has_sizes and not _is_cut_otherwise(live, tensors))
+
+
+def _lies_in(run: Run, unplaced: Unplaced) -> bool:
+    return run.bucket == unplaced.bucket and 0 <= run.start - unplaced.start < unplaced.size
 
 
 def _is_cut_otherwise(live: ShardMap, tensors: dict[str, Any]) -> bool:

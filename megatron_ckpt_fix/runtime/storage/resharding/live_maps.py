@@ -16,6 +16,8 @@ from .model_entries import Entry, entries_in, entries_of, pieces_of
 
 State = dict[Any, Any]
 _GATED = re.compile(r"linear_fc1\.(weight|bias)")
+_OF_ALL = "tensor_model", "pipeline_model", "virtual_pipeline_model"
+_OF_EXPERTS = "expert_model", "expert_tensor"
 
 
 class _Origin(NamedTuple):
@@ -94,12 +96,24 @@ def _describe(part: State) -> ShardMap:
                 if piece.allow_shape_mismatch:
                     padded.add(piece.key)
     interleaved = {key: rows for key in shard.shapes if (rows := _interleaving(optimizer, key))}
-    return shard._replace(padded=frozenset(padded), interleaved=interleaved)
+    parallel = _parallel_sizes(optimizer)
+    return shard._replace(padded=frozenset(padded), interleaved=interleaved, parallel=parallel)
+
+
+def _parallel_sizes(optimizer: Any) -> dict[str, int]:
+    params = (param for buffer in optimizer.buffers for param in buffer.param_index_map)
+    has_experts = not all(getattr(param, "allreduce", True) for param in params)
+    config, axes = _config_of(optimizer), _OF_ALL + _OF_EXPERTS * has_experts
+    return {axis: int(getattr(config, f"{axis}_parallel_size", None) or 1) for axis in axes}
+
+
+def _config_of(optimizer: Any) -> Any:
+    return getattr(next(iter(getattr(optimizer, "model_chunks", ())), None), "config", None)
 
 
 def _interleaving(optimizer: Any, key: str) -> int:
     """Bridge undoes it in the weights that it saves, but not in the optimizer's state."""
-    config = getattr(next(iter(getattr(optimizer, "model_chunks", ())), None), "config", None)
+    config = _config_of(optimizer)
     if not (_GATED.search(key) and getattr(config, "gated_linear_unit", False)):
         return 0
     if "experts" not in key and os.environ.get("USE_ACT_FUSION_FOR_DENSE") != "1":

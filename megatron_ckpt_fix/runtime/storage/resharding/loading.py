@@ -22,7 +22,7 @@ from ..provenance import note_origin
 from .likeness import has_moved, may_suit_stock
 from .live_maps import State, is_main, map_of, parts_in
 from .model_entries import entries_in
-from .refusals import NO_MAP, Unmappable, obstacle, refusal
+from .refusals import NO_MAP, Unmappable, Unmapped, obstacle, refusal
 from .settings import SavedSettings
 from .transfer import Transfer
 
@@ -141,14 +141,16 @@ class MappedLoad:
     def _plan_shard(self, part: State, live: ShardMap, atlas: Atlas | None, flaw: str) -> None:
         if not atlas:
             if not may_suit_stock(live, self._stored.index, self._is_lenient):
-                raise Unmappable(flaw or NO_MAP)
+                raise Unmapped(flaw or NO_MAP)
         elif not (cause := obstacle(live, atlas)):
             self._take(part, live, atlas)
         else:
             saved = atlas.maps.get(live.shard)
             # Without expert parallelism, expert TP gives one shard's ranks different boxes.
             speaks = self._is_whole_job or is_main(part["optimizer"])
-            if not saved or saved.buckets != live.buckets or (speaks and has_moved(live, saved)):
+            if not saved or saved.buckets != live.buckets:
+                raise Unmappable(cause)
+            if speaks and has_moved(live, saved, self._stored.index):
                 raise Unmappable(cause)
 
     def _take(self, part: State, live: ShardMap, atlas: Atlas) -> None:

@@ -26,18 +26,22 @@ class Unmappable(Exception):
     """Its text is the cause."""
 
 
-def refusal(checkpoint: object, cause: object) -> CheckpointFixError:
+class Unmapped(Unmappable):
+    """Only the maps are lacking, which `convert` can infer."""
+
+
+def refusal(checkpoint: object, cause: Unmappable) -> CheckpointFixError:
     return as_torchs(CheckpointFixError(_message(checkpoint, cause)), megatrons_error())
 
 
 def require_layout_map(checkpoint: Any, format: str, mismatch: str) -> None:
     """Where the loops refuse another tensor- or pipeline-parallel size. All ranks find alike."""
     if format != layout_map.FORMAT:
-        cause = f"its format is {format}"
+        cause = Unmappable(f"its format is {format}")
     elif not (isinstance(checkpoint, str | os.PathLike) and is_local(checkpoint)):
-        cause = "a local checkpoint, or one in an object store, has no map of its buckets"
+        cause = Unmapped("a local checkpoint, or one in an object store, has no map of its buckets")
     elif not layout_map.names_in(CheckedFolder(Path(checkpoint))):
-        cause = NO_MAP
+        cause = Unmapped(NO_MAP)
     else:
         return
     raise CheckpointFixError(
@@ -76,10 +80,14 @@ def _obstacle_to(run: Run, live: ShardMap, atlas: Atlas) -> str | None:
     return None
 
 
-def _message(checkpoint: object, cause: object) -> str:
+def _message(checkpoint: object, cause: Unmappable) -> str:
+    convert = f"megatron-ckpt-fix convert {checkpoint} OUT"
+    if isinstance(cause, Unmapped):
+        ways = f"try `{convert}`, which writes a copy for any layout, or {_NEW_OPTIMIZER}"
+    else:
+        ways = f"{_NEW_OPTIMIZER}. `{convert} --weights-only` writes a copy without it"
     return (
-        f"the optimizer's state in {checkpoint} does not fit this job's parallel layout, bucket "
-        f"size or trained parameters, and cannot be mapped to them: {cause}. Resume with the "
-        f"settings that saved it, or try `megatron-ckpt-fix convert {checkpoint} OUT`, which "
-        f"writes a copy for any layout, or {_NEW_OPTIMIZER}"
+        f"the optimizer's state in {checkpoint} does not fit this job's model, parallel layout or "
+        f"bucket size, and cannot be mapped to them: {cause}. Resume with the settings that "
+        f"saved it, or {ways}"
     )
