@@ -24,7 +24,7 @@ _FLAT = """
     tensor_reader tied_copies trackers trust unfinished unknown_names unpickling write_errors
     writers
 """
-RETIRED_HELPERS = frozenset([*_FLAT.split(), "guard.record_file"])
+RETIRED_HELPERS = frozenset([*_FLAT.split(), "exact.formats", "guard.record_file"])
 
 
 def share_state() -> None:

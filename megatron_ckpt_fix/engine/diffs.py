@@ -33,15 +33,20 @@ class FileHistory:
         self._path, self._exists, self._lines = path, text is not None, _split(text)
         self._authors = [""] * len(self._lines)
 
-    def diff(self, patch: str, text: str | None) -> tuple[str, set[str]]:
-        """The diff that gives the file this text, and the earlier patches that it needs."""
+    def diff(
+        self, patch: str, text: str | None, needed: Set[str] = frozenset()
+    ) -> tuple[str, set[str]]:
+        """The diff that gives the file this text, and the earlier patches that it needs.
+
+        Where it has a choice, it quotes those that are `needed` anyway.
+        """
         lines = _split(text)
         opcodes = difflib.SequenceMatcher(None, self._lines, lines).get_opcodes()
         differences = [_Difference(a, b, lines[c:d]) for op, a, b, c, d in opcodes if op != "equal"]
         quotable = {""}
         while True:
             excerpts = self._excerpts(differences, quotable)
-            lacking = {author for each in excerpts for author in self._lacking(each, quotable)}
+            lacking = set().union(*(self._lacking(each, quotable, needed) for each in excerpts))
             if not lacking:
                 break
             quotable |= lacking
@@ -72,7 +77,7 @@ class FileHistory:
             above = min(above, below)
         return _Excerpt(start - above, stop + below, group)
 
-    def _lacking(self, excerpt: _Excerpt, quotable: Set[str]) -> set[str]:
+    def _lacking(self, excerpt: _Excerpt, quotable: Set[str], needed: Set[str]) -> set[str]:
         """The patches whose lines it must quote as well, to be applied in the right place."""
         start, stop, group = excerpt
         if changed := set(self._authors[start:stop]) - quotable:
@@ -84,7 +89,8 @@ class FileHistory:
             return set()
         below = self._authors[group[-1].stop :][:_CONTEXT]
         above = self._authors[: group[0].start][::-1][:_CONTEXT]
-        return set([author for author in below + above if author not in quotable][:1])
+        authors = [author for author in below + above if author not in quotable]
+        return set(sorted(authors, key=lambda author: author not in needed)[:1])
 
     def _heading(self, stays: bool) -> Iterator[str]:
         yield f"diff --git a/{self._path} b/{self._path}\n"

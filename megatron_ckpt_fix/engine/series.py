@@ -51,7 +51,7 @@ class _Writer:
         diff = ""
         for path, (before, after) in files.items():
             history = self._histories.setdefault(path, FileHistory(path, before))
-            text, quoted = history.diff(patch, after)
+            text, quoted = history.diff(patch, after, needs)
             diff += text
             needs |= quoted
         return diff, needs

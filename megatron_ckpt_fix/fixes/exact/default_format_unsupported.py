@@ -46,7 +46,7 @@ FIX = Fix(
                     metadata = metadata or {}
                     sharding_type = supported_format(sharding_type, metadata)
                 """,
-                uses=("exact.formats.supported_format",),
+                uses=("exact.default_format.supported_format",),
                 passages=(_NO_OTHER_CHOICE,),
             ),
             unless=_REFUSED._replace(absent=True),

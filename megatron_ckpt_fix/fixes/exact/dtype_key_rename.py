@@ -23,7 +23,7 @@ FIX = Fix(
                 LOAD,
                 anchor="sharded_state_dict, _ = extract_sharded_base(sharded_state_dict)",
                 code="use_stored_dtype_keys(sharded_state_dict, common_state_dict, checkpoint_dir)",
-                uses=("exact.formats.use_stored_dtype_keys",),
+                uses=("exact.dtype_keys.use_stored_dtype_keys",),
             ),
             unless=_OLD_SPELLING,
         ),

@@ -17,7 +17,7 @@ FIX = Fix(
                 SETTER,
                 anchor="self.optimizer.set_scaled_state(sharded_model_param, 'master_param', v)",
                 code="v = as_stored_master(self.optimizer.state[sharded_model_param], v)",
-                uses=("exact.formats.as_stored_master",),
+                uses=("exact.remainders.as_stored_master",),
             )
         ),
     ),

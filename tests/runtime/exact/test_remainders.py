@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime.exact.formats import as_stored_master
+from megatron_ckpt_fix.runtime.exact.remainders import as_stored_master
 
 REMAINDERS = {"master_param": torch.zeros(1, dtype=torch.int16)}
 
