@@ -152,7 +152,7 @@ def _verified(draft: Draft, team: Team) -> Report:
 
 
 def _notes(checkpoint: Checkpoint, facts: Facts, contents: Contents) -> list[str]:
-    """Megatron's own `fully_reshardable` save of this job would have the same limits."""
+    """On unusable maps, and on limits that the job's own `fully_reshardable` would have too."""
     saved = usable_maps(checkpoint)
     notes = [f"{saved.flaw}. So the state was found by its content."] if saved.flaw else []
     if any(

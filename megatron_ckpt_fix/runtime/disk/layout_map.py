@@ -46,6 +46,11 @@ class Run(NamedTuple):
     group: int | None  # The position of its parameter group in this shard's list.
     is_copy: bool  # Another shard has the same box, and counts, as it does for the weights.
 
+    @property
+    def place(self) -> tuple[BucketId, int, str, Box]:
+        """Equal in two jobs whose buckets hold that box at the same position."""
+        return self.bucket, self.start, self.key, self.box
+
 
 class Unplaced(NamedTuple):
     """A parameter that the model does not store as plain runs of its elements."""
@@ -65,12 +70,12 @@ class ShardMap(NamedTuple):
     unplaced: list[Unplaced]
     # Tensors whose two runs really hold blocks of so many rows of each other, in turn.
     interleaved: Mapping[str, int] = {}
-    # The job's model-parallel sizes. Only they show that an unplaced parameter has moved.
+    # The job's model-parallel sizes, which show a move of what no map can place.
     parallel: Mapping[str, int] = {}
 
     def is_laid_out_like(self, other: "ShardMap") -> bool:
         def outline(each: ShardMap) -> tuple[Any, ...]:
-            places = {(run.bucket, run.start, run.key, run.box) for run in each.runs}
+            places = {run.place for run in each.runs}
             unplaced = each.unplaced and (set(each.unplaced), each.parallel)
             return each.buckets, each.shapes, places, unplaced, each.interleaved
 

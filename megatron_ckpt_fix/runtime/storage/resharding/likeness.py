@@ -10,10 +10,10 @@ def has_moved(live: ShardMap, saved: ShardMap, index: Any) -> bool:
     """A name that the checkpoint does not know is no sign of that: stock needs no names."""
     if live.parallel != saved.parallel:
         return True
-    places = {(run.bucket, run.start, run.key, run.box) for run in saved.runs}
+    places = {run.place for run in saved.runs}
 
     def is_elsewhere(run: Run) -> bool:
-        if (run.bucket, run.start, run.key, run.box) in places:
+        if run.place in places:
             return live.interleaved.get(run.key) != saved.interleaved.get(run.key)
         is_known = run.key in saved.shapes or run.key in index.state_dict_metadata
         return is_known and not any(_lies_in(run, each) for each in saved.unplaced)

@@ -144,14 +144,15 @@ class MappedLoad:
                 raise Unmapped(flaw or NO_MAP)
         elif not (cause := obstacle(live, atlas)):
             self._take(part, live, atlas)
-        else:
-            saved = atlas.maps.get(live.shard)
-            # Without expert parallelism, expert TP gives one shard's ranks different boxes.
-            speaks = self._is_whole_job or is_main(part["optimizer"])
-            if not saved or saved.buckets != live.buckets:
-                raise Unmappable(cause)
-            if speaks and has_moved(live, saved, self._stored.index):
-                raise Unmappable(cause)
+        elif not self._suits_stock(part, live, atlas.maps.get(live.shard)):
+            raise Unmappable(cause)
+
+    def _suits_stock(self, part: State, live: ShardMap, saved: ShardMap | None) -> bool:
+        if not saved or saved.buckets != live.buckets:
+            return False
+        # Without expert parallelism, expert TP gives one shard's ranks different boxes.
+        speaks = self._is_whole_job or is_main(part["optimizer"])
+        return not (speaks and has_moved(live, saved, self._stored.index))
 
     def _take(self, part: State, live: ShardMap, atlas: Atlas) -> None:
         settings, transfer = SavedSettings(self._stored, atlas), Transfer(self._stored)
