@@ -37,6 +37,15 @@ def test_a_change_that_only_an_earlier_patch_locates_needs_that_patch():
     assert history.diff("second", "a\nb\n" * 4 + "1\n2\n" + "a\nb\n" * 4)[1] == {"first"}
 
 
+@pytest.mark.parametrize(("needed", "quoted"), [(set(), "below"), ({"above"}, "above")])
+def test_of_two_patches_that_locate_a_change_one_that_is_needed_anyway_is_quoted(needed, quoted):
+    half = "a\nb\n" * 4
+    history = FileHistory("file", f"{half}a\n{half}")
+    history.diff("above", f"{half}1\na\n{half}")
+    history.diff("below", f"{half}1\na\n3\n{half}")
+    assert history.diff("between", f"{half}1\n2\na\n3\n{half}", needed)[1] == {quoted}
+
+
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_file_is_created_and_removed(tool, tmp_path):
     history = FileHistory("file", None)

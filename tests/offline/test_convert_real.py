@@ -21,6 +21,7 @@ FOUR_LAYERS = {"shape": {"layers": 4}}
 CASES = {
     "gated": (QWEN, {"tp": 2}, {"dp": 2}),
     "buckets": (QWEN, {"dp": 3, "bucket_size": 1000}, {"tp": 2}),
+    # With the usual size, stock's own save fails: its padding overruns the bucket.
     "tied": ({"tied": True, "shape": {"hidden": 64}}, {"pp": 2}, {"tp": 2}),
     "virtual": (FOUR_LAYERS, {"pp": 2, "virtual": 2}, {}),
     "padded": ({"shape": {"vocabulary": 100, "padding": 24}}, {"tp": 2}, {}),

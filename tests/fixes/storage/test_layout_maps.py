@@ -232,10 +232,11 @@ def training_only(*layers):
 
 @with_the_fixes
 def other_parameters_of_one_size():
+    own_keys = {"dp": 2, "trained": "late"}  # So that the two layers' boxes are equal too.
     with training_only(0):
-        folder = saved(new_job(1, dp=2, trained="dense"))
+        folder = saved(new_job(1, **own_keys))
     with training_only(1):
-        return attempt(folder, new_job(2, dp=2, trained="dense"))
+        return attempt(folder, new_job(2, **own_keys))
 
 
 @with_the_fixes
