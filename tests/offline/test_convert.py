@@ -1,122 +1,47 @@
-"""`convert` on made-up checkpoints. torch itself reads what it writes."""
+"""What `convert` makes of each kind of made-up checkpoint, and which it refuses."""
 
 import argparse
 import collections
 import enum
-import hashlib
 import io
-import json
-import os
 import pickle
-import zipfile
 
 import numpy
 import pytest
 import torch
-from commands import findings, refusal, report, run
+from commands import findings, report, run
+from convertible import (
+    GROUP,
+    STATES,
+    bucket_common,
+    converted,
+    in_buckets,
+    mapped,
+    read_by_torch,
+    refused,
+    same,
+    shard_name,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from states import MASTER, MEAN, SQUARE, common, flip, random, save, stale, tensors
-from support import python, snapshot
-from test_input import put_pickle
-from test_ranks import on_two_ranks
+from states import MASTER, MEAN, common, flip, random, save, tensors
+from support import snapshot
 from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_ckpt_fix.offline.convert import archives, shards
-from megatron_ckpt_fix.runtime.disk import guard_record, layout_map, sidecar
+from megatron_ckpt_fix.runtime.disk import guard_record, sidecar
 from megatron_ckpt_fix.runtime.disk.boxes import Box
-from megatron_ckpt_fix.runtime.disk.layout_map import Run, ShardMap, Unplaced
+from megatron_ckpt_fix.runtime.disk.layout_map import Unplaced
 from megatron_ckpt_fix.runtime.paths import COMMON_KEY, TRACKER
-from tools.synthetic import Piece, Sharded, cut, write
-
-STATES = {"param": MASTER, "exp_avg": MEAN, "exp_avg_sq": SQUARE}
-GROUP = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "step": 100, "is_expert_parallel": False}
-HALVES = Box((0, 0), (48, 64)), Box((48, 0), (48, 64))
+from tools.synthetic import cut, write
 
 
 class Colour(enum.Enum):
     RED = 1
 
 
-def shard_name(number, owner=""):
-    return f"{owner}optimizer.distributed.dp_group_idx_{number}"
-
-
-def in_buckets(state, boxes=HALVES, owner="", edges=(1000,)):
-    """The entries and maps of `dp_reshardable`, with a shard for each box of "w"."""
-    whole = Box.all_of(state["w"].shape)
-    weights = [Piece(box.offset, state["w"][box.within(whole)].clone()) for box in boxes]
-    entries, maps = {"w": Sharded(whole.shape, weights)}, []
-    for number, box in enumerate(boxes):
-        name = shard_name(number, owner)
-        bucket = f"{name}.gbuf_idx_0.dtype_param_torch:bfloat16.bucket_idx_0"
-        for kind, key in STATES.items():
-            line = state[key][box.within(whole)].flatten()
-            entries[f"{bucket}.{kind}"] = cut(line, [at for at in edges if at < len(line)])
-        entries[f"{name}.optimizer/shard_0_1"] = {"param_groups": [dict(GROUP)]}
-        entries[f"{name}.per_bucket_numel/shard_0_1"] = [box.size]
-        runs = [Run((0, 0), 0, "w", box, 0, False)]
-        maps.append(ShardMap(name, {(0, 0): box.size}, {"w": whole.shape}, frozenset(), runs, []))
-    return entries, maps
-
-
-def bucket_common(**others):
-    return {"iteration": 100, "optimizer": {"param_state_sharding_type": "dp_reshardable"}} | others
-
-
-def mapped(folder, entries=None, maps=None, shared=None):
-    if entries is None:
-        entries, maps = in_buckets(tensors())
-    write(folder, entries, shared or bucket_common())
-    for shard in maps:
-        (folder / layout_map.file_name(shard.shard)).write_bytes(layout_map.encode(shard))
-    files = (path for path in folder.iterdir() if path.name != "metadata.json")
-    sidecar.write(folder, {path.name: sidecar.describe(path) for path in files})
-    return folder
-
-
-def read_by_torch(folder):
-    index, found = FileSystemReader(folder).read_metadata(), {}
-    for key, place in index.storage_data.items():
-        content = (folder / place.relative_path).read_bytes()[place.offset :][: place.length]
-        assert zipfile.ZipFile(io.BytesIO(content)).testzip() is None
-        value, entry = torch.load(io.BytesIO(content)), index.state_dict_metadata[key.fqn]
-        if key.offset is None:
-            (found[key.fqn],) = value
-            continue
-        assert value.shape == entry.chunks[key.index].sizes
-        whole = found.setdefault(key.fqn, torch.zeros(entry.size, dtype=entry.properties.dtype))
-        whole[Box(key.offset, value.shape).within(Box.all_of(entry.size))] = value
-    return found
-
-
-def same(found, expected):
-    def bits(tensor):
-        return (
-            tensor.dtype,
-            tensor.shape,
-            tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes(),
-        )
-
-    return {k: bits(t) for k, t in found.items()} == {k: bits(t) for k, t in expected.items()}
-
-
 def common_of(folder):
     return torch.load(folder / "common.pt", weights_only=False)
-
-
-def converted(source, *flags):
-    found = report("convert", source, source.with_name("out"), *flags)
-    assert (found["status"], found["findings"]) == (0, []), found
-    return source.with_name("out")
-
-
-def refused(source, *flags):
-    """Also that nothing has changed or is left."""
-    before = snapshot(source.parent)
-    line = refusal("convert", source, source.with_name("out"), *flags)
-    assert snapshot(source.parent) == before
-    return line
 
 
 def test_buckets_become_model_tensors_and_the_input_stays(tmp_path):
@@ -202,15 +127,6 @@ def test_the_rest_of_the_common_state_is_the_same_objects(tmp_path, is_listed):
     assert found["twice"][0] is found["twice"][1] is found["twice"][0][-1]
     assert found["tensors"][0].data_ptr() == found["tensors"][1][2:].data_ptr()
     assert found["optimizer"]["grad_scaler"]["scale"].tolist() == [512.0]
-
-
-def test_no_pickle_is_run(tmp_path):
-    class Touching:
-        def __reduce__(self):
-            return open, (str(tmp_path / "touched"), "w")
-
-    converted(mapped(tmp_path / "c", shared=bucket_common(args=Touching())))
-    assert not (tmp_path / "touched").exists()
 
 
 def test_a_group_has_the_settings_of_a_shard_where_it_has_parameters(tmp_path):
@@ -304,51 +220,6 @@ def test_experts_are_regrouped_only_where_there_are_some(tmp_path):
     assert "trains experts" in refused(mapped(tmp_path / "c"), "--expert-parallel", "yes")
     plain = write(tmp_path / "plain", {"w": random(3)})
     assert "for the distributed optimizer" in refused(plain, "--expert-parallel", "no")
-
-
-@pytest.mark.parametrize("what", ["w", "exp_avg", "extra", "common", "scale"])
-def test_damage_gets_no_new_checksum(tmp_path, what):
-    entries, maps = in_buckets(tensors())
-    marks = {
-        name: torch.tensor([n + 0.123456]) for n, name in enumerate(["extra", "common", "scale"])
-    }
-    entries["extra/shard_0_1"] = marks["extra"]
-    for number in range(2):
-        entries[f"{shard_name(number)}.grad_scaler/shard_0_1"] = {"scale": marks["scale"]}
-    source = mapped(tmp_path / "c", entries, maps, bucket_common(own=marks["common"]))
-    marks |= {"w": tensors()["w"][5], "exp_avg": tensors()[MEAN][5]}
-    wanted = bytes(marks[what].view(torch.uint8).tolist())
-    path = source / ("common.pt" if what == "common" else "__0_0.distcp")
-    flip(path, path.read_bytes().index(wanted))
-    assert f"{path} is damaged" in refused(source)
-
-
-@pytest.mark.parametrize("name", [".metadata", "__1_0.distcp", "common.pt"])
-@pytest.mark.parametrize("harm", ["cut", "gone"])
-def test_a_file_that_is_cut_or_gone_is_named(tmp_path, name, harm):
-    path = mapped(tmp_path / "c") / name
-    path.write_bytes(path.read_bytes()[:-9]) if harm == "cut" else path.unlink()
-    assert name in refused(tmp_path / "c")
-
-
-def test_a_damaged_map_is_replaced_by_an_inferred_one(tmp_path):
-    entries, maps = in_buckets(tensors(), edges=())
-    flip(mapped(tmp_path / "c", entries, maps) / (name := layout_map.file_name(shard_name(0))), 50)
-    (note,) = report("convert", tmp_path / "c", tmp_path / "out")["notes"]
-    assert name in note and same(read_by_torch(tmp_path / "out"), tensors())
-
-
-def test_a_result_that_was_written_wrongly_gets_no_name(tmp_path, monkeypatch):
-    values = shards._values
-    monkeypatch.setattr(shards, "_values", lambda *a: (bytes(b)[:-4] for b in values(*a)))
-    assert "the result fails its check" in refused(mapped(tmp_path / "c"))
-
-
-def test_the_inputs_own_faults_are_reported(tmp_path):
-    state = stale()
-    found = report("convert", mapped(tmp_path / "c", *in_buckets(state)), tmp_path / "out")
-    assert found["status"] == 1 and [f["kind"] for f in found["findings"]] == ["stale-weights"]
-    assert same(read_by_torch(tmp_path / "out"), state)
 
 
 @pytest.mark.parametrize("format", ["fully_reshardable", None])
@@ -453,29 +324,6 @@ def test_a_runs_folder_gives_a_runs_folder_with_the_companions(tmp_path):
     assert findings(tmp_path / "out") == {}
 
 
-def test_it_writes_only_to_a_new_folder_outside_its_input(tmp_path):
-    source = mapped(tmp_path / "c")
-    (tmp_path / "out").mkdir()
-    assert "exists already: convert" in refused(source)
-    assert "inside the input" in refusal("convert", source, source / "out")
-    assert "does not exist" in refusal("convert", source, tmp_path / "no" / "out")
-    assert "does not exist" in refusal("convert", tmp_path / "no", tmp_path / "new")
-
-
-def test_a_manifest_is_checked_and_written_anew(tmp_path):
-    source = mapped(tmp_path / "c")
-    (source / "notes.txt").write_text("a")
-    files = {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in source.iterdir()}
-    (source / "integrity.json").write_text(json.dumps({"algorithm": "sha256", "files": files}))
-    (source / "notes.txt").write_text("b")
-    assert "records: notes.txt" in refused(source)
-    (source / "notes.txt").write_text("a")
-    output = converted(source)
-    others = (p for p in output.iterdir() if p.name != "integrity.json")
-    listed = json.loads((output / "integrity.json").read_text())["files"]
-    assert listed == {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in others}
-
-
 @pytest.mark.parametrize("kind", ["current", "left behind", "damaged"])
 def test_the_guards_record_is_carried_over_only_if_it_counts(tmp_path, kind):
     source = mapped(tmp_path / "c")
@@ -492,67 +340,3 @@ def test_the_guards_record_is_carried_over_only_if_it_counts(tmp_path, kind):
         {"weights": {"w": ["1"]}} if kind == "current" else None
     )
     assert any("cannot be verified" in note for note in notes) == (kind == "damaged")
-
-
-def test_it_needs_no_torch(tmp_path):
-    script = "import sys; from megatron_ckpt_fix import cli; sys.modules['torch'] = None\n"
-    script += "sys.exit(cli.main(sys.argv[1:]))"
-    done = python("-c", script, "convert", mapped(tmp_path / "c"), tmp_path / "out")
-    assert done.returncode == 0, done.stderr
-
-
-def _large(folder):
-    """Enough for several files."""
-    state = tensors(shape=(4096, 1024))
-    boxes = [Box((1024 * n, 0), (1024, 1024)) for n in range(4)]
-    return mapped(folder, *in_buckets(state, boxes))
-
-
-@pytest.mark.job
-def test_two_ranks_split_the_work_and_write_what_one_does(tmp_path):
-    source = _large(tmp_path / "c")
-    done = on_two_ranks(tmp_path, "convert", source, tmp_path / "two", "--json")
-    assert done.returncode == 0 and json.loads(done.stdout)["output"] == str(tmp_path / "two")
-    assert snapshot(tmp_path / "two") == snapshot(converted(source))
-    first, second = (
-        {line for line in (tmp_path / f"rank{n}").read_text().splitlines() if "bucket" in line}
-        for n in (0, 1)
-    )
-    assert first and second and not first & second
-
-
-@pytest.mark.job
-@pytest.mark.full("it starts torchrun once more")
-def test_damage_that_one_rank_meets_is_reported_once_and_leaves_nothing(tmp_path):
-    path = _large(tmp_path / "c") / "__1_0.distcp"
-    flip(path, path.stat().st_size - 10**6)
-    done = on_two_ranks(tmp_path, "convert", tmp_path / "c", tmp_path / "out")
-    assert done.returncode and done.stderr.count("fails its CRC-32") == 1
-    assert not [*tmp_path.glob("out"), *tmp_path.glob(".ckpt-fix*")]
-
-
-@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)))
-@given(data=st.data())
-@pytest.mark.full("the other tests here garble chosen places")
-def test_garbled_files_never_give_a_traceback_or_other_state(tmp_path_factory, data):
-    state = tensors(shape=(4, 2))
-    entries, maps = in_buckets(state, [Box((0, 0), (2, 2)), Box((2, 0), (2, 2))], edges=[1])
-    source = mapped(
-        tmp_path_factory.mktemp("fuzz") / "c", entries, maps, bucket_common(a=random(1))
-    )
-    name = data.draw(st.sampled_from([".metadata", "__0_0.distcp", "common.pt", "its pickle"]))
-    inner = zipfile.ZipFile(source / "common.pt").read("common/data.pkl")
-    content = bytearray(inner if name == "its pickle" else (source / name).read_bytes())
-    dice = data.draw(st.randoms(use_true_random=True))
-    content[dice.randrange(len(content))] = dice.randrange(256)
-    if name == "its pickle":
-        put_pickle(source / "common.pt", content)
-    else:
-        (source / name).write_bytes(content)
-    if name in (".metadata", "its pickle"):  # Else the sidecar refuses it before it is parsed.
-        files = sidecar.Sidecar(source).files
-        sidecar.write(source, {each: sidecar.describe(source / each) for each in files})
-    status = run("convert", source, source.with_name("out"))[0]
-    assert source.with_name("out").exists() == (status in (0, 1)) and status in (0, 1, 2)
-    if status != 2 and name != ".metadata":
-        assert same(read_by_torch(source.with_name("out")), state)
