@@ -210,6 +210,21 @@ class TestOtherLayouts(other_layouts.OtherLayouts):
     def loop(self, native):
         return Launches(native, is_bridge=True)
 
+    @pytest.mark.skipif(not at_least(BRIDGE.version, "0.6.2"), reason="the example has no experts")
+    def test_expert_parallelism_ends_without_the_random_state(self, loop):
+        fix, source = "bridge-rng-bound-to-layout", other_layouts.run(loop, "moe ep2")
+        fixed, unfixed = (other_layouts.run(loop, "moe dp2", source, off) for off in (FIXED, fix))
+        notes = loop.runs.ranks(fixed)[0]["notes"]
+        assert len(loop.steps(fixed)[0]) == 3 and "RNG (another layout)" in notes[-1]
+        assert any("so it is not restored" in note for note in notes) == FAULTS[fix]
+        assert ("rng_state/shard_" in str(loop.runs.result(unfixed))) == FAULTS[fix]
+
+    @pytest.mark.full("it needs a further job")
+    @pytest.mark.skipif(not at_least(BRIDGE.version, "0.6.2"), reason="the example has no experts")
+    def test_with_the_same_experts_the_random_state_is_restored(self, loop):
+        resumed = other_layouts.run(loop, "moe ep2", other_layouts.run(loop, "moe ep2"))
+        assert "RNG" in verified_in(loop.runs.ranks(resumed)[0]["notes"][-1])
+
 
 class TestRequeues(requeues.Requeues):
     @pytest.fixture

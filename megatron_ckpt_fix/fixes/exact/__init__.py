@@ -5,6 +5,7 @@ from . import (
     absent_state_unexplained,
     batch_sampler_hangs_at_new_batch_size,
     batch_sampler_repeats_tail,
+    bridge_rng_bound_to_layout,
     bridge_rounds_offload_masters,
     cached_plan_omits_new_key,
     chain_shaped_like_rank_0,
@@ -123,4 +124,5 @@ FIXES = (
     ramp_up_rewinds_sampler.FIX,
     finished_run_has_no_samples.FIX,
     absent_part_unexplained.FIX,
+    bridge_rng_bound_to_layout.FIX,
 )

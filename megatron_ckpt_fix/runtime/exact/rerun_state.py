@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy
 from megatron.core.dist_checkpointing.mapping import ShardedObject
-from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 
 from .. import kinds, log
-from ..collectives import broadcast_from_rank_0, rank, size
+from ..collectives import rank, size
 from ..paths import AnyPath
+from .object_grids import broadcast_stored_shape
 
 _KEY = "rerun_state_machine_state"
 _IDLE = "NOT_RUNNING_YET"
@@ -26,7 +26,8 @@ def rerun_request(
     wants_all = getattr(strictness, "value", strictness) == "raise_all"
     if not (saved and (request or wants_all)) or (request and fits and _state(saved) == _IDLE):
         return request
-    shape = broadcast_from_rank_0(lambda: _stored_shape(checkpoint))
+    # megatron-core 0.13.1 has a shard for each model-parallel rank instead.
+    shape = broadcast_stored_shape(checkpoint, _KEY)
     if request and shape == (size(),):
         return request
     if request and not shape and _state(saved) != _IDLE:
@@ -53,10 +54,3 @@ def applicable(saved: dict[str, Any], machine: Any) -> dict[str, Any]:
 
 def _state(saved: dict[str, Any]) -> str | None:
     return getattr(saved.get("state"), "name", None)
-
-
-def _stored_shape(checkpoint: AnyPath) -> tuple[int, ...]:
-    """Of the grid of shards. megatron-core 0.13.1 has one for each model-parallel rank instead."""
-    index = torch_strategy._get_filesystem_reader(checkpoint).read_metadata()
-    key = next((key for key in index.state_dict_metadata if key.startswith(f"{_KEY}/")), None)
-    return ShardedObject.empty_from_unique_key(key).global_shape if key else ()
