@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo  # It inspects the real torch.cuda on import, so it must come first.
@@ -21,6 +22,7 @@ _DROPOUTS = {F.dropout, torch.dropout, torch.native_dropout}
 _RANDOM_FACTORIES = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "bernoulli_"}
 _OF_INTEREST = {"cuda", "record_stream", "type", "to", "dropout", "native_dropout", *_RANDOM_FILLS}
+_KEEPING_MARK = "detach", "clone", "float"
 
 
 @functools.cache
@@ -35,6 +37,27 @@ def install() -> None:
     _replace_cuda()
     _mark_host_copies()
     _enter_mode()
+
+
+@contextlib.contextmanager
+def stepping_aside() -> Iterator[None]:
+    """For timing a save or a load: torch's calls go straight to torch, as they do on a GPU.
+
+    Meanwhile nothing may draw random numbers, name "cuda" as a device, or offload to the host.
+    """
+    members = {name: vars(torch.Tensor)[name] for name in (*_KEEPING_MARK, "is_cuda")}
+    for name in members:
+        delattr(torch.Tensor, name)
+    try:
+        with (
+            torch.overrides._pop_mode_temporarily(),
+            mock.patch.object(torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+            mock.patch.object(torch.cuda, "current_device", _constant("cpu")),
+        ):
+            yield
+    finally:
+        for name, member in members.items():
+            setattr(torch.Tensor, name, member)
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -194,7 +217,7 @@ def _mark_host_copies() -> None:
 
         return method
 
-    members: dict[str, Any] = {name: keeping_mark(name) for name in ("detach", "clone", "float")}
+    members: dict[str, Any] = {name: keeping_mark(name) for name in _KEEPING_MARK}
     members.update(is_cuda=property(is_cuda), pin_memory=pin_memory)
     for name, member in members.items():
         setattr(torch.Tensor, name, member)
