@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from ..runtime import collectives, kinds
 from ..runtime.disk import pytorch_format
 from ..runtime.disk.checked_files import check_config, open_file
 from ..runtime.disk.index import check_files
-from ..runtime.disk.journal import finish_interrupted_save, read_journal
 from ..runtime.disk.overwrites import Watch
 from ..runtime.disk.pytorch_format import FULL, SHARDED, WEIGHTS, read_manifest
 from ..runtime.disk.torch_zip import Archive, is_old_format, whole_archive
@@ -25,6 +23,7 @@ from ..runtime.errors import CheckpointFixError, Damaged
 from ..runtime.log import warn
 from ..runtime.paths import COMMON, CONFIG, INDEX, SIDECAR, STAGING, AnyPath, is_local
 from ..runtime.storage.indexed_folder import IndexedFolder
+from ..runtime.storage.interrupted_saves import finish_save_once, journal_in
 from ..runtime.storage.last_good import naming_alternative
 from ..runtime.storage.safe_pickle.unpickling import load_archive
 from ..runtime.storage.single_files import read_torch_file
@@ -135,7 +134,7 @@ class _Ours(SavedState):
             watch.note_shards(collectives.rank(), collectives.size())
         watch.note([pytorch_format.rank_file(collectives.rank())])
         if self._stored.sidecar:
-            self.identity = zlib.crc32(repr(self._stored.sidecar.files).encode())
+            self.identity = self._stored.sidecar.checksum
         self.common = self.read(COMMON)
 
     def weights(self) -> dict[str, Any]:
@@ -233,7 +232,7 @@ def open_saved_state(given: AnyPath) -> SavedState:
         return _OneFile(watch)
     if not path.is_dir():
         raise CheckpointFixError(f"{given} does not exist")
-    finish_interrupted_save(path)
+    finish_save_once(path)
     watch.note(_WATCHED)
     with watch.blamed():
         return _open_folder(watch)
@@ -241,7 +240,7 @@ def open_saved_state(given: AnyPath) -> SavedState:
 
 def _open_folder(watch: Watch) -> SavedState:
     path = watch.path
-    if read_journal(path):  # A save has begun to move its files into place.
+    if journal_in(path):  # A save has begun to move its files into place.
         raise watch.changed_error()
     if manifest := read_manifest(path):
         return _Ours(watch, manifest)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .collectives import size
+from .paths import AnyPath
 
 _Value = TypeVar("_Value")
 
@@ -44,6 +45,14 @@ def once_for_the_job(key: str, work: Callable[[], _Value]) -> _Value:
             with contextlib.suppress(RuntimeError):
                 store.set(name, json.dumps(results))
     return results[0]
+
+
+def state_of(folder: AnyPath) -> str:
+    """For a key. It changes with the folder's entries, and differs for a copy on another node."""
+    try:
+        return f"{folder} {os.stat(folder).st_mtime_ns}"
+    except OSError:  # The work meets that too.
+        return str(folder)
 
 
 def _occasion(key: str) -> str:

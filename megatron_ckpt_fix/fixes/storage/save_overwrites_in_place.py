@@ -83,13 +83,23 @@ FIX = Fix(
         _inserting(
             "return async_request", "staged_save.publish_after(async_request)", _ASYNCHRONOUS_ENDS
         ),
-        Edit.of(
-            Before(
-                CONFIG_READER,
-                anchor="config_path = ...",
-                code="finish_interrupted_save(checkpoint_dir)",
-                uses=("disk.journal.finish_interrupted_save",),
-            )
+        Edit(
+            changes=(
+                Before(
+                    CONFIG_READER,
+                    anchor="config_path = ...",
+                    code="finish_save_once(checkpoint_dir)",
+                    uses=("storage.interrupted_saves.finish_save_once",),
+                ),
+            ),
+            former=(
+                Before(
+                    CONFIG_READER,
+                    anchor="config_path = ...",
+                    code="finish_interrupted_save(checkpoint_dir)",
+                    uses=("disk.journal.finish_interrupted_save",),
+                ),
+            ),
         ),
         Edit.of(
             _refusing(

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import Damaged, typed_like
+from ..errors import CheckpointFixError, Damaged, typed_like
 from ..paths import CONFIG, INDEX, is_plain_name
-from . import sidecar
+from . import remembered, sidecar
 from .torch_zip import Archive, HeldArchive
 
 
@@ -72,14 +72,13 @@ class CheckedFile:
 
 def open_file(path: Path) -> Any:
     if not path.is_file():  # Opening a pipe would wait for ever.
-        state, code = ("not a file", errno.EISDIR) if path.exists() else ("missing", errno.ENOENT)
-        raise typed_like(Damaged(f"{path} is {state}"), OSError(code, os.strerror(code), str(path)))
+        raise _no_file(path)
     return open(path, "rb", buffering=0)
 
 
 def check_config(folder: Path) -> None:
-    with open_file(folder / CONFIG) as file:
-        content = file.read()
+    if (content := remembered.config(folder)) is None:
+        raise _no_file(folder / CONFIG)
     try:
         json.loads(content)["sharded_backend"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -87,3 +86,8 @@ def check_config(folder: Path) -> None:
         raise typed_like(Damaged(f"{folder / CONFIG} is damaged ({error!r})"), stock) from None
     if found := sidecar.current(folder):
         found.check(CONFIG, sidecar.with_line_end(content))
+
+
+def _no_file(path: Path) -> CheckpointFixError:
+    state, code = ("not a file", errno.EISDIR) if path.exists() else ("missing", errno.ENOENT)
+    return typed_like(Damaged(f"{path} is {state}"), OSError(code, os.strerror(code), str(path)))

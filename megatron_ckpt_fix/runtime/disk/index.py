@@ -1,6 +1,8 @@
 """Checks a `.metadata` against itself and the files. It has no checksum of its own."""
 
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,35 +67,57 @@ def furthest_ends(ends: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 
 def _flaw(index: Any) -> str | None:
-    promised: set[tuple[str, object]] = set()
-    for key, entry in index.state_dict_metadata.items():
-        if not hasattr(entry, "chunks"):
-            promised.add((key, None))
-            continue
-        promised.update((key, tuple(chunk.offsets)) for chunk in entry.chunks)
-    stored = {(k.fqn, None if k.offset is None else tuple(k.offset)) for k in index.storage_data}
+    """It makes no object for each item, since every rank does this for a million of them."""
+    stored, starts = defaultdict(list), defaultdict(list)
+    for item, place in index.storage_data.items():
+        stored[item.fqn].append(item.offset)
+        starts[place.relative_path].append(place.offset)
+        operator.index(place.offset + place.length)  # Both must be whole numbers.
     # A tool that drops a key may leave its places behind.
-    stored = {item for item in stored if item[0] in index.state_dict_metadata}
-    if unmatched := promised ^ stored:
-        key = min(key for key, _ in unmatched)
+    entries = index.state_dict_metadata.items()
+    if unmatched := [key for key, entry in entries if not _agree(entry, stored.get(key, []))]:
+        key = min(unmatched)
         return f"its list of items and its list of file positions disagree about {key!r}"
-    places = {(str(place.relative_path), place.offset) for place in index.storage_data.values()}
-    if len(places) != len(index.storage_data):
+    if any(len(set(offsets)) != len(offsets) for offsets in starts.values()):
         return "two items have the same position in a file"
-    if not all(map(is_plain_name, file_sizes(index))):
+    if not all(is_plain_name(str(name)) for name in starts):
         return "it names a file outside its folder"
     return None
 
 
+def _agree(entry: Any, offsets: list[Any]) -> bool:
+    promised = [chunk.offsets for chunk in entry.chunks] if hasattr(entry, "chunks") else [None]
+    return promised == offsets or set(map(_as_key, promised)) == set(map(_as_key, offsets))
+
+
+def _as_key(offsets: Any) -> object:
+    return offsets if offsets is None or isinstance(offsets, tuple) else tuple(offsets)
+
+
 def _chunks_fit(size: Sequence[int], chunks: list[Any]) -> bool:
-    boxes = {(tuple(chunk.offsets), sizes_within(size, chunk)) for chunk in chunks}
+    boxes = [(chunk.offsets, chunk.sizes) for chunk in chunks]
+    starts, lengths = _columns(boxes, len(size))
+    ends = (max(map(operator.add, *axis)) for axis in zip(starts, lengths, strict=True))
+    is_usual = all(map(operator.le, ends, size)) and all(min(axis) >= 0 for axis in lengths)
+    if not (is_usual and len({tuple(at) for at, _ in boxes}) == len(boxes)):
+        boxes = list({(tuple(chunk.offsets), sizes_within(size, chunk)) for chunk in chunks})
+        starts, lengths = _columns(boxes, len(size))
     whole, volumes = math.prod(size), [math.prod(sizes) for _, sizes in boxes]
     if sum(volumes) != whole:  # A single rank may save a part of a tensor.
         listed = [math.prod(chunk.sizes) for chunk in chunks]
         return sum(listed) < whole and all(listed)
+
+    def weighted(column: Sequence[int]) -> int:
+        return sum(map(operator.mul, volumes, column))
+
     # A chunk that has moved shifts the centre of mass. That spares comparing every two.
     return all(
-        whole * length
-        == sum(v * (2 * at[n] + sizes[n]) for v, (at, sizes) in zip(volumes, boxes, strict=True))
+        whole * length == 2 * weighted(starts[n]) + weighted(lengths[n])
         for n, length in enumerate(size)
     )
+
+
+def _columns(boxes: list[Any], axes: int) -> list[list[Any]]:
+    """The boxes' starts along each axis, and their lengths. Loops over those run in C."""
+    padding = [0] * axes  # It changes no sum, and fails a box with another number of axes.
+    return [list(zip(*[box[part] for box in boxes], padding, strict=True)) for part in (0, 1)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Damaged, require_version
 from ..paths import CONFIG, is_plain_name
+from . import remembered
 
 _BACKEND, _VERSION = "megatron_ckpt_fix.pytorch", 1
 _LARGEST_HEADER = 100_000_000  # As safetensors itself has it.
@@ -33,8 +34,8 @@ class Manifest(NamedTuple):
 
 def read_manifest(folder: Path) -> Manifest | None:
     """None if another program wrote the folder."""
-    path = folder / CONFIG
-    if not path.is_file() or _BACKEND.encode() not in (content := path.read_bytes()):
+    path, content = folder / CONFIG, remembered.config(folder) or b""
+    if _BACKEND.encode() not in content:
         return None
     try:
         found = json.loads(content)

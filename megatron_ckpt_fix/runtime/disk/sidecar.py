@@ -6,13 +6,14 @@ either is still ours.
 """
 
 import json
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..errors import Damaged, PerhapsNewer, require_version
 from ..paths import CONFIG, INDEX, SIDECAR, is_layout_map
+from . import index_file, remembered
+from .crc import crc32
 from .durable import replacing
 from .pytorch_format import WEIGHTS, safetensors_header
 from .torch_zip import archives
@@ -29,7 +30,8 @@ class Sidecar:
             found = json.loads(path.read_bytes())
             require_version(found["version"], _VERSION, path, PerhapsNewer)
             self.files: dict[str, Entry] = found["files"]
-            if found["crc32"] != _checksum(self.files):
+            self.checksum = _checksum(self.files)
+            if found["crc32"] != self.checksum:
                 raise ValueError("it fails its CRC-32")
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(
@@ -49,7 +51,10 @@ class Sidecar:
         return {int(text[at : at + 8], 16) for at in range(0, len(text), 8)}
 
     def check(self, name: str, content: bytes) -> None:
-        if zlib.crc32(content) not in self.digests(name, len(content)):
+        self.check_crc(name, len(content), crc32(content))
+
+    def check_crc(self, name: str, size: int, crc: int) -> None:
+        if crc not in self.digests(name, size):
             raise self.foreign(name)
 
     def check_file(self, name: str) -> None:
@@ -66,7 +71,7 @@ class Sidecar:
 def current(folder: Path) -> Sidecar | None:
     if not (folder / SIDECAR).exists():
         return None
-    found, index = Sidecar(folder), folder / INDEX
+    found, index = remembered.recall(folder / SIDECAR, lambda: Sidecar(folder)), folder / INDEX
     is_ours = is_expected(folder) or (index.exists() and found.files.get(INDEX) == describe(index))
     return found if is_ours else None
 
@@ -76,23 +81,26 @@ def with_line_end(config: bytes) -> bytes:
 
 
 def is_expected(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes().endswith(b"\n")
+    return (remembered.config(folder) or b"").endswith(b"\n")
 
 
 def describe(path: Path) -> Entry:
     """Of a shard, this reads only each item's directory."""
+    if path.name == INDEX:
+        found = index_file.summary(path)
+        return _entry(found.size, [found.crc])
     size = path.stat().st_size
-    if path.name in (CONFIG, INDEX) or is_layout_map(path.name):
-        return _entry(size, [zlib.crc32(path.read_bytes())])
+    if path.name == CONFIG or is_layout_map(path.name):
+        return _entry(size, [crc32(path.read_bytes())])
     with open(path, "rb", buffering=0) as file:
         if path.name == WEIGHTS:  # Its header holds each tensor's CRC.
-            return _entry(size, [zlib.crc32(safetensors_header(file))])
+            return _entry(size, [crc32(safetensors_header(file))])
         return _entry(size, [archive.digest for archive in archives(file, size)])
 
 
 def write(folder: Path, files: dict[str, Entry]) -> None:
     config = with_line_end((folder / CONFIG).read_bytes())
-    files = files | {CONFIG: _entry(len(config), [zlib.crc32(config)])}
+    files = files | {CONFIG: _entry(len(config), [crc32(config)])}
     text = json.dumps({"version": _VERSION, "crc32": _checksum(files), "files": files}, indent=1)
     for name, content in ((SIDECAR, text.encode()), (CONFIG, config)):
         with replacing(folder / name, follow_link=False) as temporary:
@@ -104,4 +112,4 @@ def _entry(size: int, digests: Iterable[int]) -> Entry:
 
 
 def _checksum(files: dict[str, Entry]) -> int:
-    return zlib.crc32(json.dumps(files, sort_keys=True).encode())
+    return crc32(json.dumps(files, sort_keys=True).encode())

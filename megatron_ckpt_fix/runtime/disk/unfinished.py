@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from ..paths import COMMON, COMMON_KEY, INDEX, SHARD, SIDECAR, STAGING, AnyPath, is_local
+from ..paths import COMMON, INDEX, SHARD, SIDECAR, STAGING, AnyPath, is_local
+from . import index_file
 
 
 def holds_common_state(checkpoint: AnyPath) -> bool:
     """Whether the index lists it, so that a common.pt can only be an older save's."""
     index = Path(checkpoint, INDEX)
-    return is_local(checkpoint) and index.is_file() and COMMON_KEY.encode() in index.read_bytes()
+    return is_local(checkpoint) and index.is_file() and index_file.summary(index).lists_common_state
 
 
 def was_begun(folder: Path) -> bool:

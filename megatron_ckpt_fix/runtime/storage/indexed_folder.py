@@ -3,44 +3,59 @@
 import contextlib
 import copy
 import functools
+import gc
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..disk.checked_files import CheckedFolder, check_config
+from ..disk.checked_files import CheckedFolder, check_config, open_file
 from ..disk.index import check_chunks, check_files, check_index, file_sizes
+from ..disk.index_file import Content
 from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError, Damaged, PerhapsNewer, typed_like
 from ..paths import COMMON, INDEX
-from .safe_pickle.unpickling import load_pickle
+from .safe_pickle.unpickling import Unpickler
+
+_last_parsed: dict[object, Any] = {}  # For Megatron's `cache_metadata`. It holds one index.
 
 
 class IndexedFolder(CheckedFolder):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.cache_index = False
-        self._held_index: bytes | None = None
+        self._held_index: Content | None = None
+        self._checked_keys: set[Any] = set()
 
     def hold_index(self) -> None:
         """Reads it now, to be parsed when it is needed."""
         if "index" not in vars(self):
-            self._held_index = self.read(INDEX)
+            self._held_index = self._read_index()
 
     @functools.cached_property
     def index(self) -> Any:
-        content, self._held_index = self._held_index or self.read(INDEX), None
-        parse = _parse_index_once if self.cache_index else _parse_index
+        content, self._held_index = self._held_index or self._read_index(), None
+        key = self.folder, content.summary, bool(self.sidecar)
+        index = _last_parsed.get(key) if self.cache_index else None
+        if index is None:
+            if self.cache_index:
+                _last_parsed.clear()
+            with _collector_paused():
+                index = _parse_index(content, self.folder / INDEX, bool(self.sidecar))
+            if self.cache_index:
+                _last_parsed[key] = index
         # A copy, since a later save puts its own places into the index that was loaded.
-        return copy.copy(parse(content, self.folder / INDEX, bool(self.sidecar)))
+        return copy.copy(index)
 
     def check_chunks(self, keys: Iterable[Any]) -> None:
         """Only of those tensors, since a flaw in another would not change what is loaded."""
         entries = self.index.state_dict_metadata
         for key in () if self.sidecar else keys:
             entry = entries.get(key)
-            if hasattr(entry, "chunks"):
+            if hasattr(entry, "chunks") and key not in self._checked_keys:
                 check_chunks(key, entry.size, entry.chunks, self.folder / INDEX)
+                self._checked_keys.add(key)
 
     def items(self, keys: Iterable[Any]) -> Iterator[tuple[Any, Archive]]:
         """The archive of each key of the index's `storage_data`, in the order of the files."""
@@ -70,10 +85,29 @@ class IndexedFolder(CheckedFolder):
             archive.verify()
         return True
 
+    def _read_index(self) -> Content:
+        with open_file(self.folder / INDEX) as file:
+            content = Content(self.folder / INDEX, file)
+        if self.sidecar:
+            self.sidecar.check_crc(INDEX, content.summary.size, content.summary.crc)
+        return content
 
-def _parse_index(content: bytes, path: Path, is_verified: bool) -> Any:
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would search the index for cycles again and again as that grows, and find none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        index = load_pickle(content, path)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse_index(content: Content, path: Path, is_verified: bool) -> Any:
+    try:
+        index = Unpickler(io.BufferedReader(content, 1 << 16), path).read().value
     except CheckpointFixError:
         raise
     except Exception as error:  # A garbled pickle can raise anything.
@@ -83,6 +117,3 @@ def _parse_index(content: bytes, path: Path, is_verified: bool) -> Any:
     if not is_verified:
         check_index(index, path)
     return index
-
-
-_parse_index_once = functools.lru_cache(maxsize=1)(_parse_index)

@@ -1,6 +1,7 @@
 """When a checkpoint is refused, names the newest whole one that it descends from."""
 
 import contextlib
+import functools
 import os
 import shlex
 from collections.abc import Iterator
@@ -19,13 +20,14 @@ from ..errors import (
     typed_like,
     way_to_stock,
 )
+from ..once import once_for_the_job, state_of
 from ..paths import CONFIG, AnyPath, is_local
 from ..settings import RECOVER
 from . import attempt
 from .indexed_folder import IndexedFolder
 from .open_run import open_run, real
 
-_BUDGET = 256 << 20  # Every failing rank may read this much before it reports.
+_BUDGET = 256 << 20  # The failing ranks wait while one of them reads this much.
 _NONE = "No whole torch_dist checkpoint that it descends from was found: restore it from a backup"
 
 
@@ -45,19 +47,8 @@ def naming_alternative(
 
 def way_back(parent: Path, refused: Path | None = None, is_proven: bool = True) -> str:
     """Without `refused`, it is a tracker in `parent` that is of no use."""
-    try:
-        if refused and not is_trackable(refused.name):
-            return _naming(Family(saves_beside(refused)), save_at(refused), refused)
-        run, refused = open_run(real(parent)), refused and real(parent) / refused.name
-        tip = run.tip()
-        start = run.save_at(refused) if refused else tip and tip.save
-        if not start:
-            return _NONE
-        is_automatic = bool(is_proven and tip and tip.save.folder == start.folder)
-        has_trackers = run.named or run.garbled or not refused
-        return _naming(run, start, refused, run if has_trackers else None, is_automatic)
-    except (CheckpointFixError, OSError) as error:
-        return f"No other checkpoint can be named: {error}"
+    search = functools.partial(_way_back, parent, refused, is_proven)
+    return once_for_the_job(f"way back {state_of(parent)} {refused} {is_proven}", search)
 
 
 def ways_on(run: RunFolder, iteration: int | None = None) -> str:
@@ -83,6 +74,22 @@ def refuse_unfinished(checkpoint: AnyPath) -> None:
         with naming_alternative(folder.parent, folder, "save-overwrites-in-place"):
             # The first is what a load raises, and the second what the loops do.
             raise typed_like(error, megatrons_error(), NotImplementedError)
+
+
+def _way_back(parent: Path, refused: Path | None, is_proven: bool) -> str:
+    try:
+        if refused and not is_trackable(refused.name):
+            return _naming(Family(saves_beside(refused)), save_at(refused), refused)
+        run, refused = open_run(real(parent)), refused and real(parent) / refused.name
+        tip = run.tip()
+        start = run.save_at(refused) if refused else tip and tip.save
+        if not start:
+            return _NONE
+        is_automatic = bool(is_proven and tip and tip.save.folder == start.folder)
+        has_trackers = run.named or run.garbled or not refused
+        return _naming(run, start, refused, run if has_trackers else None, is_automatic)
+    except (CheckpointFixError, OSError) as error:
+        return f"No other checkpoint can be named: {error}"
 
 
 def _naming(

@@ -24,8 +24,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 
 from .. import kinds, report
 from ..collectives import failing_together, rank, size
+from ..disk import remembered
 from ..disk.checked_files import check_config, open_file
-from ..disk.journal import finish_interrupted_save
 from ..disk.overwrites import Watch
 from ..disk.torch_zip import Archive, is_old_format, whole_archive
 from ..errors import CheckpointFixError, Damaged, megatrons_error, typed_like, way_to_stock
@@ -33,6 +33,7 @@ from ..log import warn
 from ..paths import COMMON, COMMON_KEY, CONFIG, INDEX, SIDECAR, AnyPath, is_local
 from . import attempt, patched_reader
 from .indexed_folder import IndexedFolder
+from .interrupted_saves import finish_save_once
 from .load_context import FIX, LoadContext, explained
 from .safe_pickle.trust import refusal, untrusted
 from .safe_pickle.unpickling import load_archive, names_in_extra_state
@@ -115,7 +116,7 @@ class CheckedReader(FileSystemReader):
         load_bytes = functools.partial(_load_bytes, planner, theirs, stored.folder)
         with patched_reader.loading_bytes_with(planner, load_bytes):
             super().read_data(plan, planner).wait()
-        if watch.has_changed():  # The sidecar does not vouch for this second reading.
+        if watch.has_changed(opening_all=True):  # The sidecar does not vouch for this reading.
             raise watch.changed_error()
 
 
@@ -129,11 +130,16 @@ def load_begun(
     if not is_local(checkpoint):
         yield
         return
-    with errors_shared_for(strategy, validating, group):
-        context = LoadContext(checkpoint)
-        context.begin_load()
-        with _setting(_current, context):
-            yield
+    remembered.hold(checkpoint)
+    try:
+        with errors_shared_for(strategy, validating, group):
+            context = LoadContext(checkpoint)
+            context.begin_load()
+            with _setting(_current, context):
+                yield
+    except BaseException:
+        remembered.release()
+        raise
     _begun.set(context)
 
 
@@ -162,6 +168,7 @@ def refusals_shared(strategy: Any, validating: bool, group: Any = None) -> Itera
     finally:
         _begun.set(None)
         _report_end.set(None)
+        remembered.release()
 
 
 def errors_shared_for(
@@ -188,9 +195,9 @@ def refuse_damaged_config(checkpoint: AnyPath) -> None:
             try:
                 check_config(watch.path)
             except Damaged:
-                if not watch.has_changed():
+                if not watch.has_changed(opening_all=True):
                     raise
-                finish_interrupted_save(checkpoint)  # No other rank would hear of a refusal here.
+                finish_save_once(checkpoint)  # No other rank would hear of a refusal here.
 
 
 def read_common_file(checkpoint: AnyPath) -> Any:
@@ -231,8 +238,11 @@ def _for_common_state(checkpoint: AnyPath) -> LoadContext:
 
 def _joined(checkpoint: AnyPath) -> LoadContext | None:
     """That of the load under way, if it is of this folder."""
-    context = _current.get()
-    return context if context and context.given == os.path.abspath(checkpoint) else None
+    context = _current.get() or _begun.get()
+    if not (context and context.given == os.path.abspath(checkpoint)):
+        return None
+    # Between its steps, there is no telling it from a load that has failed long ago.
+    return context if _current.get() or not context.watch.has_changed() else None
 
 
 def _sharing_for(strategy: Any, validating: bool, group: Any) -> _Sharing:
@@ -261,11 +271,10 @@ def as_torchs(error: CheckpointFixError, *others: object) -> CheckpointFixError:
 
 
 def _is_megatrons(checkpoint: AnyPath) -> bool:
-    config = Path(checkpoint, CONFIG)
-    if not (is_local(checkpoint) and os.path.isfile(config)):
+    if not (is_local(checkpoint) and os.path.isfile(Path(checkpoint, CONFIG))):
         return False
     try:
-        return "sharded_backend" in json.loads(config.read_bytes())
+        return "sharded_backend" in json.loads(remembered.config(Path(checkpoint)) or b"")
     except (OSError, ValueError, TypeError, RecursionError):  # Damage must not end the checks.
         return True
 

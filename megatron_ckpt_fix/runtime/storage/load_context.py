@@ -7,11 +7,11 @@ from pathlib import Path
 
 from .. import collectives
 from ..disk import sidecar
-from ..disk.journal import read_journal
 from ..disk.overwrites import Watch
 from ..errors import CheckpointFixError, Damaged, typed_like, way_to_stock
 from ..paths import COMMON, CONFIG, INDEX, SIDECAR, AnyPath
 from .indexed_folder import IndexedFolder
+from .interrupted_saves import journal_in
 from .last_good import naming_alternative
 from .safe_pickle.trust import Untrusted, refusal
 from .unknown_names import untrusted_in
@@ -23,11 +23,13 @@ class LoadContext:
     def __init__(self, checkpoint: AnyPath) -> None:
         self.given = os.path.abspath(checkpoint)
         self.watch = Watch(checkpoint)
-        self.watch.note([CONFIG, SIDECAR, INDEX, COMMON])
+        self.watch.note([CONFIG, SIDECAR, INDEX])
         with self.explained():
-            if read_journal(self.watch.path):  # A save is moving its files into place.
+            if journal_in(self.watch.path):  # A save is moving its files into place.
                 raise self.watch.changed_error()
             self.stored = IndexedFolder(self.watch.path)
+        self.watch.is_sealed = bool(self.stored.sidecar)
+        self.watch.note([COMMON])
 
     def begin_load(self) -> None:
         """Reads now what could fail on this rank alone, once the others are in a collective."""

@@ -17,6 +17,7 @@ from ..disk.pickle_scan import UNSEEN, names_in
 from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError
 from ..log import log_warning, warn
+from ..once import once_for_the_job, state_of
 from ..paths import COMMON, COMMON_KEY
 from ..trees import OF_MEGATRON, leaves
 from .indexed_folder import IndexedFolder
@@ -38,13 +39,7 @@ _warned: set[_Forecast] = set()
 
 def untrusted_in(folder: Path) -> set[str]:
     """This only completes a refusal, so it leaves out what cannot be read."""
-    stored, names = IndexedFolder(folder), set()
-    with contextlib.suppress(CheckpointFixError), stored.archive(COMMON) as archive:
-        names |= _refused_in(archive, COMMON_KEY)
-    with contextlib.suppress(CheckpointFixError):
-        for key, archive in stored.items(k for k in stored.index.storage_data if k.offset is None):
-            names |= _refused_in(archive, key.fqn)
-    return names - {UNSEEN}
+    return set(once_for_the_job(f"untrusted {state_of(folder)}", lambda: _refused_of_all(folder)))
 
 
 def warn_of_untrusted(sharded: Any, common: Any) -> None:
@@ -67,6 +62,16 @@ def warn_of_untrusted_in_file(state: Any) -> None:
 
 def warn_of_untrusted_state(state: Any, say: Callable[[str, str], None] = warn) -> None:
     _warn_once(_foreseen(state, extra_states(state), placeholders=True) - _warned, say)
+
+
+def _refused_of_all(folder: Path) -> list[str]:
+    stored, names = IndexedFolder(folder), set()
+    with contextlib.suppress(CheckpointFixError), stored.archive(COMMON) as archive:
+        names |= _refused_in(archive, COMMON_KEY)
+    with contextlib.suppress(CheckpointFixError):
+        for key, archive in stored.items(k for k in stored.index.storage_data if k.offset is None):
+            names |= _refused_in(archive, key.fqn)
+    return sorted(names - {UNSEEN})
 
 
 def _refused_in(archive: Archive, key: str) -> set[str]:
