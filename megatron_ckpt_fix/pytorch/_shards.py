@@ -1,12 +1,12 @@
 """A rank's own part of a tensor, which for a plain tensor is all of it."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from ..runtime.disk.crc import crc32
 from ..runtime.guard.fingerprints import Box
 from ..runtime.host_view import host_view
 
@@ -54,7 +54,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(host_view(as_bytes(tensor)).data)
+    return crc32(host_view(as_bytes(tensor)).data)
 
 
 def _spans(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:

@@ -189,7 +189,8 @@ class _Ours(SavedState):
         places = self._stored.index.storage_data
         self._watch.note({places[item.storage_index].relative_path for item in items})
         with naming_alternative(self.path.parent, self.path, fix=None):
-            read_items(self._stored, items, _Targets(pairs))
+            targets = _Targets(pairs)
+            read_items(self._stored, items, targets, peek=targets.resolve_tensor)
 
     @functools.cached_property
     def _shards(self) -> dict[str, InShards]:

@@ -2,16 +2,17 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointFixError, Damaged, typed_like
 from ..paths import CONFIG, INDEX, is_plain_name
 from . import remembered, sidecar
-from .torch_zip import Archive, HeldArchive
+from .torch_zip import Archive, HeldArchive, fill, unreadable
 
 
 class CheckedFolder:
@@ -40,7 +41,7 @@ class CheckedFolder:
 
 
 class CheckedFile:
-    """A shard or common.pt, open for reading."""
+    """A shard or common.pt, open for reading. Several threads may read from one."""
 
     def __init__(self, path: Path, saved: sidecar.Sidecar | None) -> None:
         self._path, self._sidecar, self.name = path, saved, path.name
@@ -50,14 +51,26 @@ class CheckedFile:
             self._digests = saved.digests(path.name, self.size) if saved else set()
             stack.pop_all()
 
-    def archive(self, start: int, end: int) -> Archive:
-        return self._checked(Archive(self.raw, end), start)
+    def archive(self, start: int, end: int, destination: memoryview | None = None) -> Archive:
+        """With a `destination` that it fits, its tensor's storage is read into that at once."""
+        archive = self._checked(Archive(self.raw, end), start)
+        if destination:
+            archive.keep_only_storage_in(destination)
+        return archive
 
-    def held(self, start: int, end: int, memory: memoryview) -> Archive:
-        """The same, in that memory. Only this method is safe in a thread."""
-        if start < 0:
+    def held(self, bounds: Sequence[int], memory: memoryview) -> Iterator[Archive]:
+        """Reads the items between those positions now, and checks each as it is taken."""
+        first, last = bounds[0], bounds[-1]
+        if first < 0:
             raise Damaged(f"{self._path.with_name(INDEX)} is damaged: it has a negative offset")
-        return self._checked(HeldArchive(self.raw, start, end, memory), start)
+        try:
+            fill(self.raw, first, memory[: last - first])
+        except (OSError, EOFError) as error:
+            raise unreadable(str(self._path), last, error) from error
+        return (
+            self._checked(HeldArchive(self.raw, end, memory[start - first : end - first]), start)
+            for start, end in itertools.pairwise(bounds)
+        )
 
     def close(self) -> None:
         self.raw.close()

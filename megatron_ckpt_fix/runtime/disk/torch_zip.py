@@ -4,15 +4,15 @@ torch does not check them. `zipfile` copies each record twice, and cannot find w
 starts in a shard, which holds many of them end to end.
 """
 
-import functools
+import io
 import os
 import pickle
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..errors import Damaged, typed_like
+from ..errors import CheckpointFixError, Damaged, typed_like
+from .crc import crc32
 
 _END = struct.Struct("<4s8xLL2x")
 _END64 = struct.Struct("<4s36xQQ4s16x")  # With its locator.
@@ -20,6 +20,7 @@ _ENTRY = struct.Struct("<4s6xH4xLLLHHH8xL")
 _HEADER = struct.Struct("<4s22xHH")
 _IN_EXTRA = 0xFFFFFFFF
 _LARGEST_DIRECTORY = 64 << 20  # That of a million tensors.
+_TAIL = 1024  # It holds the whole directory of an item with one tensor.
 _BLOCK = 256 << 10  # Small enough to be still in the cache when its CRC is taken.
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C  # torch's format from before zips starts with it, as a pickle.
 _OLD_STARTS = tuple(pickle.dumps(_OLD_MAGIC, n) for n in range(pickle.HIGHEST_PROTOCOL + 1))
@@ -36,31 +37,40 @@ class Record(NamedTuple):
 class Archive:
     """The archive that ends at byte `end` of a binary file."""
 
+    _first = 0  # No byte before this one can belong to it.
+
     def __init__(self, file: Any, end: int) -> None:
         self.name = str(getattr(file, "name", "a nested payload"))
         self._file, self._end = file, end
-        mark, size, offset = _END.unpack(self._bytes(end - _END.size, _END.size))
+        self.at_hand: dict[str, memoryview] = {}  # The records that are in memory, and checked.
+        self._records: dict[str, Record] | None = None
+        count = max(min(_TAIL, end - self._first), _END.size)
+        tail, stop = self._bytes(end - count, count), count - _END.size
+        mark, size, offset = _END.unpack_from(tail, stop)
         if mark != b"PK\5\6":
             raise self.damaged("its zip directory is gone")
-        stop = end - _END.size
         if stop >= _END64.size:
-            first, *fields, second = _END64.unpack(self._bytes(stop - _END64.size, _END64.size))
+            first, *fields, second = _END64.unpack_from(tail, stop - _END64.size)
             if (first, second) == (b"PK\6\6", b"PK\6\7"):
                 stop, (size, offset) = stop - _END64.size, fields
-        self.start: int = stop - size - offset
+        self.directory_start: int = end - count + stop - size
+        self.start: int = self.directory_start - offset
         if size > _LARGEST_DIRECTORY:
             raise self.damaged("its zip directory is garbled")
-        self.directory_start: int = stop - size
-        self._directory = self._bytes(stop - size, size)
+        self._directory = (
+            tail[stop - size : stop] if size <= stop else self._bytes(self.directory_start, size)
+        )
         # The directory holds every CRC, so this stands for the content and its place.
-        self.digest = zlib.crc32(self._directory, self.start & 0xFFFFFFFF)
+        self.digest = crc32(self._directory, self.start & 0xFFFFFFFF)
 
-    @functools.cached_property
+    @property
     def records(self) -> dict[str, Record]:
-        try:
-            return dict(_entries(self._directory))
-        except (struct.error, ValueError) as error:
-            raise self.damaged(f"its zip directory is garbled ({error})") from None
+        if self._records is None:
+            try:
+                self._records = _records_in(self._directory)
+            except (struct.error, ValueError) as error:
+                raise self.damaged(f"its zip directory is garbled ({error})") from None
+        return self._records
 
     def size_of(self, name: str) -> int:
         record = self.records.get(name)
@@ -69,26 +79,40 @@ class Archive:
         return record.size
 
     def read(self, name: str) -> bytes:
-        buffer = bytearray(self.size_of(name))
-        self.read_into(name, memoryview(buffer))
-        return bytes(buffer)
+        content = self._bytes(self.position_of(name), self.size_of(name))
+        self.check_crc(name, crc32(content))
+        return content
 
     def read_into(self, name: str, buffer: memoryview) -> None:
-        self._read(name, (buffer[at : at + _BLOCK] for at in range(0, len(buffer), _BLOCK)))
+        if name not in self.at_hand:
+            self._read(name, (buffer[at : at + _BLOCK] for at in range(0, len(buffer), _BLOCK)))
+        elif buffer.nbytes:
+            buffer.cast("B")[:] = self.at_hand[name]
+
+    def keep_only_storage_in(self, buffer: memoryview) -> None:
+        """Reads it now, if it is of exactly that size."""
+        names = self.storages()
+        if len(names) == 1 and self.size_of(names[0]) == len(buffer):
+            self.read_into(names[0], buffer)
+            self.at_hand[names[0]] = buffer
 
     def verify(self, names: Iterable[str] | None = None) -> None:
         """Reads those records, or all, in constant memory."""
         for name in self.records if names is None else names:
-            size = self.size_of(name)
-            block = memoryview(bytearray(min(_BLOCK, size)))
-            self._read(name, (block[:left] for left in range(size, 0, -_BLOCK)))
+            if name not in self.at_hand:
+                size = self.size_of(name)
+                block = memoryview(bytearray(min(_BLOCK, size)))
+                self._read(name, (block[:left] for left in range(size, 0, -_BLOCK)))
 
     def stream(self, name: str, block: memoryview) -> Iterator[memoryview]:
         """The record, as much at a time as `block` holds. A bad CRC is raised after the last."""
+        if name in self.at_hand:
+            yield self.at_hand[name]
+            return
         at, crc = self.position_of(name), 0
         for left in range(self.size_of(name), 0, -len(block)):
             self._fill(at, block[:left])
-            at, crc = at + len(block), zlib.crc32(block[:left], crc)
+            at, crc = at + len(block), crc32(block[:left], crc)
             yield block[:left]
         self.check_crc(name, crc)
 
@@ -113,13 +137,13 @@ class Archive:
             raise self.damaged(f"{name!r} fails its CRC-32")
 
     def damaged(self, reason: str) -> Damaged:
-        return Damaged(f"{self.name} is damaged: in the item up to byte {self._end:,}, {reason}")
+        return _damaged(self.name, self._end, reason)
 
     def _read(self, name: str, blocks: Iterator[memoryview]) -> None:
         at, crc = self.position_of(name), 0
         for block in blocks:
             self._fill(at, block)
-            crc = zlib.crc32(block, crc)
+            crc = crc32(block, crc)
             at += len(block)
         self.check_crc(name, crc)
 
@@ -132,50 +156,24 @@ class Archive:
 
     def _fill(self, at: int, buffer: memoryview) -> None:
         try:
-            self._file.seek(at)
-            while buffer and (count := self._file.readinto(buffer)):
-                buffer = buffer[count:]
-        except OSError as error:
-            raise typed_like(self.damaged(f"it cannot be read ({error})"), error) from error
-        if buffer:
-            raise self.damaged("the file is truncated")
+            fill(self._file, at, buffer)
+        except (OSError, EOFError) as error:
+            raise unreadable(self.name, self._end, error) from error
 
 
 class HeldArchive(Archive):
-    """Read whole, and its storages checked. Several threads may each make one from one file."""
+    """One whose bytes have been read into `content`. Its storages are checked at once."""
 
-    def __init__(self, file: Any, start: int, end: int, memory: memoryview) -> None:
-        self.name, self._first, self._end = str(file.name), start, end
-        self._content = memory[: end - start]
-        self._fetch(file.fileno())
+    def __init__(self, file: Any, end: int, content: memoryview) -> None:
+        self._content, self._first = content, end - len(content)
         super().__init__(file, end)
-        self._checked = set(self.storages())
-        for name in self._checked:
-            self.check_crc(name, zlib.crc32(self._view(self.position_of(name), self.size_of(name))))
+        for name in self.storages():
+            record = self._view(self.position_of(name), self.size_of(name))
+            self.check_crc(name, crc32(record))
+            self.at_hand[name] = record
 
-    def read_into(self, name: str, buffer: memoryview) -> None:
-        if name in self._checked:
-            self._fill(self.position_of(name), buffer)
-        else:
-            super().read_into(name, buffer)
-
-    def verify(self, names: Iterable[str] | None = None) -> None:
-        super().verify(set(self.records if names is None else names) - self._checked)
-
-    def stream(self, name: str, block: memoryview) -> Iterator[memoryview]:
-        if name not in self._checked:
-            return super().stream(name, block)
-        return iter([self._view(self.position_of(name), self.size_of(name))])
-
-    def _fetch(self, descriptor: int) -> None:
-        left = self._content
-        try:
-            while left and (count := os.preadv(descriptor, [left], self._end - len(left))):
-                left = left[count:]
-        except OSError as error:
-            raise typed_like(self.damaged(f"it cannot be read ({error})"), error) from error
-        if left:
-            raise self.damaged("the file is truncated")
+    def _bytes(self, at: int, size: int) -> bytes:
+        return bytes(self._view(at, size))
 
     def _fill(self, at: int, buffer: memoryview) -> None:
         if buffer.nbytes:
@@ -184,7 +182,27 @@ class HeldArchive(Archive):
     def _view(self, at: int, size: int) -> memoryview:
         if not self._first <= at <= self._end - size:
             raise self.damaged("it is cut short or garbled")
-        return self._content[at - self._first :][:size]
+        return self._content[at - self._first : at - self._first + size]
+
+
+def fill(file: Any, at: int, buffer: memoryview) -> None:
+    """Threads may share an unbuffered file, since its position is not used."""
+    if type(file) is io.FileIO:
+        while buffer and (count := os.preadv(file.fileno(), [buffer], at)):
+            at, buffer = at + count, buffer[count:]
+    else:
+        file.seek(at)
+        while buffer and (count := file.readinto(buffer)):
+            buffer = buffer[count:]
+    if buffer:
+        raise EOFError
+
+
+def unreadable(name: str, end: int, error: OSError | EOFError) -> CheckpointFixError:
+    """For what `fill` has raised in the item that ends at `end`."""
+    if isinstance(error, EOFError):
+        return _damaged(name, end, "the file is truncated")
+    return typed_like(_damaged(name, end, f"it cannot be read ({error})"), error)
 
 
 def whole_archive(file: Any, name: str = "") -> Archive:
@@ -212,17 +230,30 @@ def archives(file: Any, size: int) -> Iterator[Archive]:
         size = archive.start
 
 
-def _entries(directory: bytes) -> Iterator[tuple[str, Record]]:
-    at = 0
+def _damaged(name: str, end: int, reason: str) -> Damaged:
+    return Damaged(f"{name} is damaged: in the item up to byte {end:,}, {reason}")
+
+
+def _records_in(directory: bytes) -> dict[str, Record]:
+    records, at = {}, 0
     while at < len(directory):
-        mark, method, crc, stored, size, *lengths, header = _ENTRY.unpack_from(directory, at)
+        mark, method, crc, stored, size, name_length, extra_length, comment_length, header = (
+            _ENTRY.unpack_from(directory, at)
+        )
         if mark != b"PK\1\2" or method:
             raise ValueError("not as torch.save writes it")
-        extra = at + _ENTRY.size + lengths[0]
+        extra = at + _ENTRY.size + name_length
         name = directory[at + _ENTRY.size : extra].decode().partition("/")[2]
-        numbers = [size, stored, header]
-        wide = [n for n in range(3) if numbers[n] == _IN_EXTRA] if lengths[1] else []
-        for count, n in enumerate(wide):
-            (numbers[n],) = struct.unpack_from("<Q", directory, extra + 4 + 8 * count)
-        yield name, Record(numbers[2], numbers[0], crc, at)
-        at += _ENTRY.size + sum(lengths)
+        if extra_length:
+            size, _, header = _widened([size, stored, header], directory, extra)
+        records[name] = Record(header, size, crc, at)
+        at = extra + extra_length + comment_length
+    return records
+
+
+def _widened(numbers: list[int], directory: bytes, extra: int) -> list[int]:
+    """Those that need more than 32 bits are in the entry's extra field."""
+    wide = [n for n, number in enumerate(numbers) if number == _IN_EXTRA]
+    for count, n in enumerate(wide):
+        (numbers[n],) = struct.unpack_from("<Q", directory, extra + 4 + 8 * count)
+    return numbers

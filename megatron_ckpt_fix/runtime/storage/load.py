@@ -35,12 +35,12 @@ from . import attempt, patched_reader
 from .indexed_folder import IndexedFolder
 from .interrupted_saves import finish_save_once
 from .load_context import FIX, LoadContext, explained
+from .patched_reader import TORCH_STRATEGY
 from .safe_pickle.trust import refusal, untrusted
 from .safe_pickle.unpickling import load_archive, names_in_extra_state
 from .single_files import read_torch_file
 from .tensor_reader import read_items
 
-_TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
 # Makes the block in which one rank's refusal is raised on the others.
 _Sharing = Callable[[], contextlib.AbstractContextManager[None]]
 # The first passes a load's context from step to step. The second is set only within a step.
@@ -108,7 +108,8 @@ class CheckedReader(FileSystemReader):
         stored.check_chunks({*getattr(planner, "state_dict", ()), *(key.fqn for key in keys)})
         watch.note({str(place.relative_path) for place in places.values()})
         if not patched_reader.reads_data_itself(planner, places):
-            read_items(stored, plan.items, planner, functools.partial(_place, planner))
+            place, peek = functools.partial(_place, planner), patched_reader.peek_for(planner)
+            read_items(stored, plan.items, planner, place, peek)
             self._context.require_one_save()
             return
         patched_reader.verify_items(stored, places)
@@ -280,7 +281,7 @@ def _is_megatrons(checkpoint: AnyPath) -> bool:
 
 
 def _stock_reader(checkpoint: AnyPath) -> Any:
-    strategy = sys.modules.get(_TORCH_STRATEGY)
+    strategy = sys.modules.get(TORCH_STRATEGY)
     feature = getattr(strategy, "MultiStorageClientFeature", None)
     if feature and feature.is_enabled():
         reader = feature.import_package().torch.MultiStorageFileSystemReader
@@ -290,7 +291,7 @@ def _stock_reader(checkpoint: AnyPath) -> Any:
 
 def _warn_of_other_class() -> None:
     for name in ("FileSystemReader", "CachedMetadataFileSystemReader"):
-        found = getattr(sys.modules.get(_TORCH_STRATEGY), name, FileSystemReader)
+        found = getattr(sys.modules.get(TORCH_STRATEGY), name, FileSystemReader)
         home = getattr(found, "__module__", "")
         if found and not home.startswith(("torch.", "megatron.core.", "nvidia_resiliency_ext.")):
             _warn_once(f"{found!r} has replaced Megatron's {name}, but is not used for torch_dist")

@@ -35,7 +35,7 @@ def read_local_file(path: Path) -> Any:
     try:
         with open(path, "rb") as file:
             archive = whole_archive(file)
-            return _Unrestricted(archive, to_cpu=False, memory=None, mapped=False).read().value
+            return _Unrestricted(archive, to_cpu=False, first=None, mapped=False).read().value
     except Damaged as error:
         refusal = Garbled(
             f"on {socket.gethostname()}, {error}. Remove that file and start again: the job then "

@@ -1,13 +1,20 @@
 """Lets a framework's own patches of torch's reader and planner run, behind our checks."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import default_planner, filesystem
 
+from .destinations import Peek
 from .indexed_folder import IndexedFolder
 from .read_ahead import read_ahead
+
+TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
+_TENSOR_STEPS = "lookup", "transform", "resolve", "commit"
 
 
 def reads_index_itself() -> bool:
@@ -28,6 +35,14 @@ def reads_data_itself(planner: Any, places: dict[Any, Any]) -> bool:
         or loads_objects_itself(planner)
         or any(map(_is_transformed, places.values()))
     )
+
+
+def peek_for(planner: Any) -> Peek | None:
+    """None if the job has its own way with tensors, which may need a target's old values."""
+    homes = default_planner, sys.modules.get(TORCH_STRATEGY, default_planner)
+    steps = [getattr(planner, f"{step}_tensor", None) for step in _TENSOR_STEPS]
+    is_stock = all(any(_is_of(home, step) for home in homes) for step in steps)
+    return functools.partial(_peek, planner) if is_stock else None
 
 
 def verify_items(stored: IndexedFolder, places: dict[Any, Any]) -> None:
@@ -60,6 +75,14 @@ def loading_bytes_with(planner: Any, load_bytes: Callable[[Any, Any], None]) -> 
             planner.load_bytes = before
     if errors:
         raise errors[0]
+
+
+def _peek(planner: Any, request: Any) -> torch.Tensor | None:
+    whole = planner.lookup_tensor(request.dest_index)
+    if type(whole) not in (torch.Tensor, torch.nn.Parameter) or not whole.is_cpu:
+        return None
+    part: torch.Tensor = planner.transform_tensor(request, whole.detach())
+    return part
 
 
 def _is_of(module: Any, function: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -17,13 +18,14 @@ from megatron_ckpt_fix import CheckpointFixError
 from megatron_ckpt_fix.offline.reader.files import read_manifest
 from megatron_ckpt_fix.runtime import collectives
 from megatron_ckpt_fix.runtime.disk.checked_files import CheckedFile, check_config
+from megatron_ckpt_fix.runtime.disk.torch_zip import Archive
 from megatron_ckpt_fix.runtime.errors import Damaged, typed_like
-from megatron_ckpt_fix.runtime.storage import read_ahead
+from megatron_ckpt_fix.runtime.storage import destinations, read_ahead, tensor_reader
 from megatron_ckpt_fix.runtime.storage.indexed_folder import IndexedFolder
 from megatron_ckpt_fix.runtime.storage.last_good import refuse_unfinished
 from megatron_ckpt_fix.runtime.storage.load import CheckedReader, refusals_shared
 from megatron_ckpt_fix.runtime.storage.trackers import read_tracker, warn_of_fresh_start
-from tools.synthetic import Piece, Sharded, write
+from tools.synthetic import Piece, Sharded, cut, write
 
 STATE = {f"w{n}": torch.full((5000 if n == 7 else 500,), float(n)) for n in range(40)}
 LINE = torch.arange(8.0)
@@ -40,7 +42,8 @@ def as_lists(state):
     return {key: value.tolist() for key, value in state.items()}
 
 
-def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path):
+def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_JOINED", 0)
     meeting, held, calls = threading.Barrier(2, timeout=20), CheckedFile.held, []
 
     def in_pairs(*arguments):
@@ -66,16 +69,79 @@ def test_what_is_read_ahead_is_bounded(budget, tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead, "MOST_BYTES", budget)
     stored, started, held = IndexedFolder(write(tmp_path / "a", STATE)), {}, CheckedFile.held
 
-    def noting(file, start, end, memory):
-        started[start] = len(memory)
-        return held(file, start, end, memory)
+    def noting(file, bounds, memory):
+        started[bounds[-1]] = len(memory)
+        return held(file, bounds, memory)
 
+    monkeypatch.setattr(read_ahead, "MOST_JOINED", 0)
     with mock.patch.object(CheckedFile, "held", noting):
         for _, archive in read_ahead.read_ahead(stored, stored.index.storage_data):
-            ahead = [size for start, size in started.copy().items() if start >= archive.start]
-            assert sum(ahead) <= budget and len(ahead) <= read_ahead.MOST_ITEMS
+            ahead = [size for end, size in started.copy().items() if end > archive.start]
+            assert sum(ahead) <= budget and len(ahead) <= read_ahead.MOST_READS
     assert len(started) == len(STATE) - (budget < STATE["w7"].nbytes)
     assert load(stored.folder, STATE) == as_lists(STATE)
+
+
+def test_small_neighbours_take_one_read_and_equal_ones_one_unpickling(tmp_path):
+    folder = write(tmp_path / "a", STATE)
+    wanted = {key: value for key, value in STATE.items() if key != "w20"}
+    with (
+        mock.patch("os.preadv", wraps=os.preadv) as reads,
+        mock.patch.object(tensor_reader, "load_archive", wraps=tensor_reader.load_archive) as loads,
+    ):
+        assert load(folder, wanted) == as_lists(wanted)
+    assert (reads.call_count, loads.call_count) == (2, 2)
+    skipped = (folder / "__0_0.distcp").stat().st_size - sum(
+        len(call.args[1][0]) for call in reads.call_args_list
+    )
+    assert skipped > STATE["w20"].nbytes
+
+
+@pytest.mark.parametrize("smallest", [1, 1 << 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.float64])
+def test_any_layout_reaches_any_target(smallest, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(destinations, "SMALLEST", smallest)
+    square = torch.arange(16.0).view(4, 4)
+    layouts = {
+        "plain": square,
+        "turned": square.t(),
+        "part": torch.arange(32.0)[8:24].view(4, 4),
+        "repeated": square[0].expand(4, 4),
+        "negated": torch._neg_view(square),
+        "halves": cut(square, [2]),
+        "empty": square[:0].clone(),
+        "scalar": torch.tensor(3.0),
+    }
+    saved = {f"{name}{n}": each for name, each in layouts.items() for n in range(3)}
+    values = {key: square if key.startswith("halves") else each for key, each in saved.items()}
+    state = {key: torch.full(each.shape, -1, dtype=dtype) for key, each in values.items()}
+    state |= {key: each.t() for key, each in state.items() if key.endswith("2")}
+    state["empty2"] = state["empty2"].t()
+    dcp.load(state, storage_reader=CheckedReader(write(tmp_path / "a", saved)), no_dist=True)
+    assert as_lists(state) == as_lists(values)
+
+
+def test_a_large_chunk_is_read_straight_into_a_target_that_is_its_alone(tmp_path, monkeypatch):
+    class Adding(dcp.DefaultLoadPlanner):
+        def resolve_tensor(self, item):
+            return torch.empty_like(super().resolve_tensor(item))
+
+        def commit_tensor(self, item, tensor):
+            super().resolve_tensor(item).add_(tensor)
+
+    def straight(planner=None):
+        own, tied = torch.ones(500), torch.ones(500)
+        state = {"w1": own, "w2": tied, "w3": tied}
+        with mock.patch.object(Archive, "_fill", autospec=True, side_effect=Archive._fill) as spy:
+            dcp.load(state, storage_reader=CheckedReader(folder), planner=planner, no_dist=True)
+        filled = [torch.frombuffer(call.args[2], dtype=torch.uint8) for call in spy.call_args_list]
+        keys = [k for k, v in state.items() if v.data_ptr() in map(torch.Tensor.data_ptr, filled)]
+        return keys, set(own.tolist()), set(tied.tolist())
+
+    monkeypatch.setattr(destinations, "SMALLEST", 1000)
+    folder = write(tmp_path / "a", STATE)
+    assert straight() == (["w1"], {1}, {3})
+    assert straight(Adding()) == ([], {2}, {6})
 
 
 def test_it_reads_where_no_thread_can_start(tmp_path):
@@ -83,16 +149,19 @@ def test_it_reads_where_no_thread_can_start(tmp_path):
         assert load(write(tmp_path / "a", STATE), STATE) == as_lists(STATE)
 
 
-def test_no_flipped_byte_in_a_shard_changes_what_loads(tmp_path):
-    folder, refusals = write(tmp_path / "a", {"w": LINE}), 0
+@pytest.mark.parametrize("smallest", [1, 1 << 20])
+def test_no_flipped_byte_in_a_shard_changes_what_loads(smallest, tmp_path, monkeypatch):
+    monkeypatch.setattr(destinations, "SMALLEST", smallest)
+    state = {"w": LINE, "like it": -LINE}
+    folder, refusals = write(tmp_path / "a", state), 0
     content = (shard := folder / "__0_0.distcp").read_bytes()
     for at in range(0, len(content), 7):
         shard.write_bytes(content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :])
         try:
-            assert load(folder, {"w": LINE}) == {"w": LINE.tolist()}
+            assert load(folder, state) == as_lists(state)
         except CheckpointFixError:
             refusals += 1
-    assert refusals > LINE.nbytes / 7
+    assert refusals > 2 * LINE.nbytes / 7
 
 
 @pytest.mark.parametrize("starts", [(0, 4), (0, 4, 4), (0, 4, 8)])

@@ -8,11 +8,12 @@ import zipfile
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from megatron_ckpt_fix import CheckpointFixError
-from megatron_ckpt_fix.runtime.disk.torch_zip import Archive
+from megatron_ckpt_fix.runtime.storage import destinations, read_ahead
+from megatron_ckpt_fix.runtime.storage.load import CheckedReader
 from megatron_ckpt_fix.runtime.storage.safe_pickle.unpickling import (
-    load_archive,
     load_pickle,
     names_in_extra_state,
 )
@@ -21,6 +22,7 @@ from megatron_ckpt_fix.runtime.storage.single_files import (
     read_torch_file,
     read_train_state_file,
 )
+from tools.synthetic import write
 
 BASE = torch.arange(12.0)
 STATE = {"whole": BASE, "view": BASE[4:].view(2, 4).t(), "empty": torch.ones(0), "step": 7}
@@ -121,10 +123,11 @@ def test_a_loaded_tensor_can_be_freed(is_zip, tmp_path):
     assert read(saved(BASE, is_zip), tmp_path).untyped_storage().resize_(0).nbytes() == 0
 
 
-def test_so_can_one_that_was_read_into_or_searched():
-    target, content = torch.zeros(12), saved(BASE)
-    load_archive(
-        Archive(io.BytesIO(content), len(content)), memory=lambda _: target.view(torch.uint8)
-    )
+@pytest.mark.parametrize("smallest", [1, 1 << 20])
+def test_so_can_one_that_was_read_into_or_searched(smallest, tmp_path, monkeypatch):
+    monkeypatch.setattr(destinations, "SMALLEST", smallest)
+    monkeypatch.setattr(read_ahead, "MOST_BYTES", 0)
+    target, reader = torch.zeros(12), CheckedReader(write(tmp_path / "a", {"w": BASE}))
+    dcp.load({"w": target}, storage_reader=reader, no_dist=True)
     assert target.equal(BASE) and not names_in_extra_state([target, target[::2]])
     assert target.untyped_storage().resize_(0).nbytes() == 0

@@ -25,7 +25,7 @@ from .quantizer_factories import is_quantizer_factory
 from .restoring import Restorer
 from .trust import opted_out, refusal, trusted_by_torch, untrusted, warn_of_placeholders
 
-Memory = Callable[[int], torch.Tensor]  # Gives that many bytes to read a storage into.
+Fetch = Callable[[str], torch.Tensor]  # Gives the checked bytes of the record of that name.
 
 
 class Garbled(Damaged, pickle.UnpicklingError, EOFError):
@@ -134,12 +134,10 @@ class Unpickler(pickle.Unpickler):
 
 
 class ArchiveUnpickler(Unpickler):
-    def __init__(self, archive: Archive, to_cpu: bool, memory: Memory | None, mapped: bool) -> None:
-        order = archive.read("byteorder") if "byteorder" in archive.records else b"little"
-        if order != sys.byteorder.encode():
-            raise CheckpointFixError(f"{archive.name} is {order!r}-endian, and this machine is not")
+    def __init__(self, archive: Archive, to_cpu: bool, first: Fetch | None, mapped: bool) -> None:
+        require_byte_order(archive)
         super().__init__(archive.read("data.pkl"), archive.name)
-        self._archive, self._to_cpu, self._memory = archive, to_cpu, memory
+        self._archive, self._to_cpu, self._first = archive, to_cpu, first
         self._mapping = _map(archive.name) if mapped else None
         self._storages: dict[str, torch.TypedStorage] = {}
 
@@ -149,8 +147,10 @@ class ArchiveUnpickler(Unpickler):
             size = self._archive.size_of(f"data/{key}")
             if self._mapping is not None:
                 data = self._mapping[self._archive.position_of(f"data/{key}") :][:size]
+            elif self._first and not self._storages:
+                data = self._first(f"data/{key}")
             else:
-                data = (self._memory if self._memory and not self._storages else allocate)(size)
+                data = allocate(size)
                 self._archive.read_into(f"data/{key}", host_view(data).data)
             storage: Any = data.untyped_storage()
             if storage.nbytes() != size:
@@ -166,6 +166,12 @@ class _OutlineUnpickler(ArchiveUnpickler):
         return typed(
             torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage(), kind, None
         )
+
+
+def require_byte_order(archive: Archive) -> None:
+    order = archive.read("byteorder") if "byteorder" in archive.records else b"little"
+    if order != sys.byteorder.encode():
+        raise CheckpointFixError(f"{archive.name} is {order!r}-endian, and this machine is not")
 
 
 def allocate(size: int) -> torch.Tensor:
@@ -190,15 +196,15 @@ def load_pickle(content: bytes, where: object) -> Any:
 def load_archive(
     archive: Archive,
     to_cpu: bool = True,
-    memory: Memory | None = None,
+    first: Fetch | None = None,
     mapped: bool = False,
     placeholders: bool = True,
 ) -> Any:
-    """The first storage goes where `memory` says. Mapped storages are not read, so not checked.
+    """The first storage comes from `first`. Mapped storages are not read, so not checked.
 
     Turn `placeholders` off for what is training state throughout, whatever its keys are called.
     """
-    loaded = ArchiveUnpickler(archive, to_cpu, memory, mapped).read(placeholders)
+    loaded = ArchiveUnpickler(archive, to_cpu, first, mapped).read(placeholders)
     warn_of_placeholders(archive.name, loaded.replaced)
     return loaded.value
 
