@@ -19,6 +19,11 @@ MERGE_OWN = "merge(common_state_dict, nonpersistent_state_dict)"
 SAVE = Place(SERIALIZATION, "save")
 # Where `save` takes out the common state, of which it writes only rank 0's.
 SPLIT = "sharded_state_dict, state_dict = save_preprocess(..., ..., ...)"
+# How it then writes that: into common.pt, or from 0.19.2 among the shards.
+COMMON_WRITES = [f"{by}save_common(state_dict, checkpoint_dir)" for by in ("common_strategy.", "")]
+COMMON_AS_SHARD = "sharded_state_dict['common_state'] = ..."
+FINALISER = Place(TORCH_STRATEGY, "TorchDistSaveShardedStrategy._get_save_and_finalize_callbacks")
+FINALISE = "save_state_dict_async_finalize(*save_state_dict_ret)"
 CONFIG_READER = Place("megatron.core.dist_checkpointing.core", "maybe_load_config")
 COMMON_READERS = [
     Place(COMMON_STRATEGY, f) for f in ("load_common", "TorchCommonLoadStrategy.load_common")

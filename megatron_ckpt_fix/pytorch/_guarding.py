@@ -1,5 +1,6 @@
 """The guard's ends in a plain PyTorch job. It compares at the end of the load."""
 
+import functools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from torch.distributed.tensor import DTensor
 from .._activation import is_enabled
 from ..runtime import collectives, components, kinds, log, optimizer_view
 from ..runtime.guard import merging
-from ..runtime.guard.announcing import Evidence, gather_and_judge, origin_of
+from ..runtime.guard.announcing import Evidence, origin_of, reduce_and_judge
 from ..runtime.guard.optimizer_state import ParameterState, parameter_states
+from ..runtime.guard.packing import pack
 from ..runtime.guard.participants import label_of
 from ..runtime.guard.random_streams import live_streams
 from ..runtime.guard.saving import store_record
 from ..runtime.guard.snapshot import Snapshot
 from ..runtime.guard.verdict import Intent
+from ..runtime.joint_save import ending_of, staging_of
+from ..runtime.parcels import Delivery
 from ..runtime.paths import COMMON
 from ..runtime.trees import leaves
 from ..runtime.wording import some_of
@@ -29,16 +33,20 @@ from ._shards import box_of, local
 
 
 def record_fingerprints(job: Job, folder: Path) -> None:
-    if is_enabled("guard") and (
-        snapshots := collectives.gather_to_rank_0(_snapshot_of(job, ()).as_plain())
-    ):
-        record = merging.merge(snapshots)
-        store_record(folder, folder / COMMON, record)
+    staging = Path(staging_of(folder))
+
+    def store(deliveries: list[Delivery]) -> None:
+        record = merging.merge(deliveries).record
+        store_record(staging, staging / COMMON, record)
         weights = record["tensors"].get(components.WEIGHTS, {})
         if uneven := [name for name, entry in weights.items() if entry[2:]]:
             log.log_warning(
                 f"the ranks' copies differ, and only one is saved: {some_of(uneven)}", kinds.STATE
             )
+
+    if is_enabled("guard"):
+        with ending_of(folder) as ending:
+            ending.send(pack(_snapshot_of(job, ()).as_plain()), store)
 
 
 def verify(
@@ -50,7 +58,7 @@ def verify(
         if saved_data and job.optimizers and job.data is None:
             snapshot.leave_out("data position", "not loaded")
         origin = origin_of(folder, label_of([job.model]))
-        gather_and_judge([Evidence(origin, snapshot, intent)])
+        reduce_and_judge([Evidence(origin, snapshot, intent)])
 
 
 def _snapshot_of(job: Job, changed: Collection[str]) -> Snapshot:
@@ -85,9 +93,7 @@ def _add_state(snapshot: Snapshot, state: ParameterState) -> None:
     name, _, slot = state
     for component, suffix, tensor in state.tensors():
         if component != components.MASTERS:  # Here those are the weights themselves.
-            box = box_of(slot.param if tensor is None else tensor)
-            part = None if tensor is None else local(tensor)
-            snapshot.add_tensor(component, name + suffix, part, box)
+            _add(snapshot, component, name + suffix, tensor, like=slot.param)
     snapshot.add_fact(components.STEPS, {"step": slot.step}, name)
     snapshot.add_fact(components.RATES, slot.rates, name)
     snapshot.add_fact(components.SETTINGS, _without_flags(slot.settings), name)
@@ -116,9 +122,30 @@ def _add_owned(snapshot: Snapshot, job: Job, changed: Collection[str]) -> None:
 
 
 def _add(
-    snapshot: Snapshot, component: str, name: str, tensor: Any, is_placed: bool = True
+    snapshot: Snapshot,
+    component: str,
+    name: str,
+    tensor: Any,
+    is_placed: bool = True,
+    like: Any = None,
 ) -> None:
-    snapshot.add_tensor(component, name, local(tensor), box_of(tensor), is_placed)
+    """A tensor that is None stands for zeros, which are laid out `like` another."""
+    like, part = (like, None) if tensor is None else (tensor, local(tensor))
+    if isinstance(like, DTensor):
+        holder = _first_of_copy(like.device_mesh, like.placements)
+        snapshot.add_share(component, name, part, box_of(like), holder)
+    else:
+        snapshot.add_tensor(component, name, part, box_of(like), is_placed)
+
+
+@functools.lru_cache(maxsize=16)
+def _first_of_copy(mesh: Any, placements: tuple[Any, ...]) -> int:
+    """The first of the ranks that hold one whole copy between them, this one included."""
+    if (coordinate := mesh.get_coordinate()) is None:
+        return collectives.rank()
+    pairs = zip(coordinate, placements, strict=True)
+    first = tuple(at if each.is_replicate() or each.is_partial() else 0 for at, each in pairs)
+    return int(mesh.mesh[first])
 
 
 def _flattened(state: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """`save`: gathers the state, writes it into a staging folder, and commits that."""
 
+import itertools
+import os
 import shutil
 import warnings
 import zlib
@@ -14,17 +16,18 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
 from ..runtime import collectives, report
-from ..runtime.disk import pytorch_format
-from ..runtime.disk.durable import sync
+from ..runtime.disk import first_save, pytorch_format
 from ..runtime.disk.journal import finish_interrupted_save, remove_outdated
 from ..runtime.disk.pytorch_format import FULL, SHARDED, Manifest, read_manifest
 from ..runtime.errors import CheckpointFixError
+from ..runtime.joint_save import failing_by_the_commit, note_written, staging_of
 from ..runtime.paths import COMMON, CONFIG, INDEX, AnyPath, is_local
 from ..runtime.storage.leftovers import discarding_on_error
 from ..runtime.storage.provenance import record_in
 from ..runtime.storage.save import StagedSave
 from ..runtime.storage.sealing import seal_files
 from ..runtime.storage.unknown_names import warn_of_untrusted_state
+from ..runtime.storage.written_index import watch_index
 from ..runtime.trees import leaves
 from ..runtime.wording import some_of
 from . import _optimizers, _position, _rank_state
@@ -77,26 +80,27 @@ def save(
 
     with explained(doing):
         older = collectives.broadcast_from_rank_0(lambda: _prepare(folder))
-        staged = StagedSave(folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False)
-    target = Path(staged.folder)
+        staged = StagedSave(
+            folder, "torch_dist", has_index=layout == SHARDED, or_in_place=False, is_joint=True
+        )
+    target, staging = Path(staged.folder), Path(staging_of(staged.folder))
+    own_file = target / pytorch_format.rank_file(collectives.rank())
     with discarding_on_error(target):
         with explained(doing):
             if layout == SHARDED:
                 state = _write_shards(target, job, weights, state)
             else:
                 weights, state = _gathered(job, weights, state)
-        with all_ranks_failing_together(doing):
-            torch.save(own, target / pytorch_format.rank_file(collectives.rank()))
-            sync(target / pytorch_format.rank_file(collectives.rank()))
+        with failing_by_the_commit(target), explained(doing):
+            torch.save(own, own_file)
+            note_written(target, [own_file.name])
             if collectives.rank() == 0:
-                record_in(target, has_optimizer=state is not None)
+                record_in(staging, has_optimizer=state is not None)
                 shared |= {} if state is None else {pytorch_format.OPTIMIZER[layout]: state}
-                _write_shared(target, layout, weights, shared, along)
+                _write_shared(staging, layout, weights, shared, along)
         with explained(doing):
-            shard = f"__{collectives.rank()}_0.distcp"
-            first = [*shared, INDEX, pytorch_format.WEIGHTS] if collectives.rank() == 0 else []
-            mine = [pytorch_format.rank_file(collectives.rank()), shard, *first]
-            seal_files(target, [name for name in mine if (target / name).exists()])
+            first = [*shared, pytorch_format.WEIGHTS] if collectives.rank() == 0 else []
+            seal_files(target, [own_file, *filter(Path.exists, map(staging.joinpath, first))])
             record_fingerprints(job, target)
     with explained(doing):
         staged.publish()
@@ -171,7 +175,10 @@ def _prepare(folder: Path) -> list[str]:
     finish_interrupted_save(folder)
     if older := read_manifest(folder):
         return older.files
-    if found := [name for name in _OF_OTHERS if (folder / name).exists()]:
+    found = [name for name in _OF_OTHERS if (folder / name).exists()]
+    if first_save.is_uncommitted(os.listdir(folder)):
+        found = list(itertools.filterfalse(first_save.is_written_in_place, found))
+    if found:
         raise CheckpointFixError(
             f"{folder} holds another program's {found[0]}, and a mix of the two could be loaded. "
             "Choose a new folder"
@@ -196,11 +203,13 @@ def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], stat
     }
     for name, kind, tensor in _optimizers.large_tensors(state) if state else ():
         items[pytorch_format.state_key(name, kind)] = tensor
+    writer = FileSystemWriter(folder, sync_files=False)  # The commit syncs.
+    watch_index(writer)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         state_dict_saver.save(
             items,
-            storage_writer=FileSystemWriter(folder, sync_files=False),  # The commit syncs.
+            storage_writer=writer,
             planner=DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
     return state and _without_large(state)

@@ -1,12 +1,13 @@
 """Collectives by which the ranks agree, so that none is left waiting for one that has failed.
 
-Every rank of the group must call each of these, apart from `rank` and `size`.
+Every rank of the group must call each of these, apart from `rank`, `size` and `for_others`.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -34,20 +35,34 @@ def all_gather_nonempty(value: _Value, group: Any = None) -> list[_Value]:
 
 def all_reduce_flags(*flags: bool, group: Any = None) -> list[int]:
     """For each flag, the number of ranks on which it is set."""
+    totals: list[int] = all_reduce_sum(numpy.array(flags, numpy.int64), group).tolist()
+    return totals
+
+
+def all_reduce_highest(*numbers: int) -> list[int]:
+    if size() == 1:
+        return list(numbers)
+    highest = _for_collective(numpy.array(numbers, numpy.int64))
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
+    return highest.tolist()
+
+
+def all_reduce_sum(numbers: Any, group: Any = None) -> Any:
+    """Takes an array, which it may overwrite, and gives one."""
     if size(group) == 1:
-        return list(map(int, flags))
-    device = dist.distributed_c10d._get_object_coll_device(group)
-    totals = torch.tensor(flags, dtype=torch.int64, device=device)
+        return numbers
+    totals = _for_collective(numbers, group)
     dist.all_reduce(totals, group=group)
-    return totals.tolist()
+    return totals.cpu().numpy()
 
 
-def gather_to_rank_0(value: _Value) -> list[_Value]:
-    """Every rank's value on rank 0, and nothing on the others."""
-    values = [value] * size() if rank() == 0 else []
-    if size() > 1:
-        dist.gather_object(value, values or None)
-    return values
+def reduce_sum_to_rank_0(numbers: Any) -> Any:
+    """Likewise, but the other ranks get None."""
+    if size() == 1:
+        return numbers
+    totals = _for_collective(numbers)
+    dist.reduce(totals, dst=0)
+    return totals.cpu().numpy() if rank() == 0 else None
 
 
 @contextlib.contextmanager
@@ -56,7 +71,7 @@ def failing_together(group: Any = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        all_gather_nonempty(_for_others(error), group)
+        all_gather_nonempty(for_others(error), group)
         raise
     failures: list[Any] = all_gather_nonempty(None, group)
     if failures:
@@ -70,7 +85,7 @@ def broadcast_from_rank_0(work: Callable[[], _Value]) -> _Value:
         if rank() == 0:
             outcome[0] = work(), None
     except Exception as error:
-        outcome[0] = None, _for_others(error)
+        outcome[0] = None, for_others(error)
         raise
     finally:
         if size() > 1:
@@ -82,7 +97,11 @@ def broadcast_from_rank_0(work: Callable[[], _Value]) -> _Value:
     return result
 
 
-def _for_others(error: Exception) -> CheckpointFixError:
+def for_others(error: Exception) -> CheckpointFixError:
     """Of the same types, so that every rank takes the same `except`."""
     kind = "" if isinstance(error, CheckpointFixError) else f"{type(error).__name__}: "
     return typed_like(CheckpointFixError(f"rank {rank()} failed: {kind}{error}"), error)
+
+
+def _for_collective(numbers: Any, group: Any = None) -> torch.Tensor:
+    return torch.from_numpy(numbers).to(dist.distributed_c10d._get_object_coll_device(group))

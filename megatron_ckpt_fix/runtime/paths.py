@@ -29,6 +29,7 @@ NON_PERSISTENT = "non_persistent"
 SHARD = re.compile(r"__(\d+)_\d+\.distcp$")  # The number is the writing rank's.
 TEMPORARY = ".ckpt-fix."
 STAGING = f"{TEMPORARY}staging-"
+FIRST_STAGING = f"{STAGING}first-"  # Of a save into an unused folder.
 
 
 def is_layout_map(name: str) -> bool:

@@ -1,5 +1,5 @@
 from ...engine.fix import Before, Edit, Fix, Marker, Place, Replace
-from .._places import SAVE, TORCH_STRATEGY
+from .._places import COMMON_AS_SHARD, COMMON_WRITES, FINALISE, FINALISER, SAVE
 from ._workers import watching_the_worker
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
@@ -7,8 +7,6 @@ _PROCESSES, _THREADS = (
     Place(f"{_STRATEGIES}.filesystem_async", f"FileSystemWriterAsync.write_preloaded_data_{kind}")
     for kind in ("multiproc", "multithread")
 )
-_FINALISER = Place(TORCH_STRATEGY, "TorchDistSaveShardedStrategy._get_save_and_finalize_callbacks")
-_FINALISE = "save_state_dict_async_finalize(*save_state_dict_ret)"
 _GATHERER = Place(f"{_STRATEGIES}.state_dict_saver", "save_state_dict_async_finalize")
 _RETRIEVE = "write_results = storage_writer.retrieve_write_results()"
 _ON_RANK_0 = "if torch.distributed.get_rank() == 0:\n    "
@@ -18,9 +16,18 @@ _SAVE_CONFIG = """save_config(
     )"""
 
 
-def _together(statement: str) -> Replace:
-    code = "with failing_together():\n    " + statement.replace("\n", "\n    ")
-    return Replace(SAVE, statement, code, ("collectives.failing_together",))
+AT_ONCE, BY_THE_COMMIT = "failing_together()", "failing_by_the_commit(checkpoint_dir)"
+_HOMES = {AT_ONCE: "collectives", BY_THE_COMMIT: "joint_save"}
+
+
+def _within(context: str, statement: str) -> Replace:
+    code = f"with {context}:\n    " + statement.replace("\n", "\n    ")
+    return Replace(SAVE, statement, code, (f"{_HOMES[context]}.{context.partition('(')[0]}",))
+
+
+def _failing_by_the_commit(*statements: str, unless: tuple[Marker, ...] = ()) -> Edit:
+    changes = tuple(_within(BY_THE_COMMIT, statement) for statement in statements)
+    return Edit(changes, unless, tuple(_within(AT_ONCE, statement) for statement in statements))
 
 
 FIX = Fix(
@@ -59,23 +66,19 @@ FIX = Fix(
         *watching_the_worker(f"{_STRATEGIES}.async_utils", ("", "_persistent_")),
         Edit.of(
             Replace(
-                _FINALISER,
-                anchor=_FINALISE,
-                code=f"with index_failing_together(writer):\n    {_FINALISE}",
+                FINALISER,
+                anchor=FINALISE,
+                code=f"with index_failing_together(writer):\n    {FINALISE}",
                 uses=("storage.writers.index_failing_together",),
             ),
-            unless=Marker(_FINALISER, "save_state_dict_async_finalize(pending_save)"),
+            unless=Marker(FINALISER, "save_state_dict_async_finalize(pending_save)"),
         ),
+        _failing_by_the_commit(*COMMON_WRITES, unless=(Marker(SAVE, COMMON_AS_SHARD),)),
         Edit.of(
-            _together("common_strategy.save_common(state_dict, checkpoint_dir)"),
-            _together("save_common(state_dict, checkpoint_dir)"),
-            unless=Marker(SAVE, "sharded_state_dict['common_state'] = ..."),
-        ),
-        Edit.of(
-            _together(_ON_RANK_0 + "save_integrity_manifest(checkpoint_dir)"),
+            _within(AT_ONCE, _ON_RANK_0 + "save_integrity_manifest(checkpoint_dir)"),
             unless=Marker(SAVE, "def integrity_finalize_fn(): ...", absent=True),
         ),
-        Edit.of(_together(_ON_RANK_0 + _SAVE_CONFIG)),
+        _failing_by_the_commit(_ON_RANK_0 + _SAVE_CONFIG),
         Edit(
             (
                 Replace(

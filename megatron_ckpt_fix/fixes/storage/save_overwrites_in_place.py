@@ -1,8 +1,21 @@
 import itertools
 
-from ...engine.fix import Before, Edit, Fix, Marker, Place, Replace
-from .._places import BRIDGE, COMMON_STRATEGY, CONFIG_READER, LM, SAVE
+from ...engine.fix import After, Before, Edit, Fix, Marker, Place, Replace
+from .._places import (
+    BRIDGE,
+    COMMON_AS_SHARD,
+    COMMON_STRATEGY,
+    COMMON_WRITES,
+    CONFIG_READER,
+    FINALISE,
+    FINALISER,
+    LM,
+    SAVE,
+    SPLIT,
+    TORCH_STRATEGY,
+)
 from .async_save_shares_host_tensors import COPYING
+from .failed_writer_hangs import AT_ONCE, BY_THE_COMMIT
 
 _VALIDATION = "megatron.core.dist_checkpointing.validation"
 _WRITE = "sharded_strategy.save(sharded_state_dict, checkpoint_dir)"
@@ -26,7 +39,10 @@ _CONFIG = "if torch.distributed.get_rank() == 0:\n    save_config(..., checkpoin
 _OURS = ("seal(..., ...)", "guarded_save.finish()")
 _FINALISERS = [
     _block("def metadata_finalize_fn():", config, "torch.distributed.barrier()", *added)
-    for config in (_CONFIG, _block("with failing_together():", _CONFIG))
+    for config in (
+        _CONFIG,
+        *(_block(f"with {each}:", _CONFIG) for each in (AT_ONCE, BY_THE_COMMIT)),
+    )
     for count in range(len(_OURS) + 1)
     for added in itertools.permutations(_OURS, count)
 ]
@@ -43,8 +59,29 @@ _ASYNCHRONOUS_ENDS = [
 ]
 
 
-def _inserting(anchor: str, code: str, passages: list[str], uses: tuple[str, ...] = ()) -> Edit:
-    return Edit.of(*(Before(SAVE, anchor, code, uses, given=passage) for passage in passages))
+_ANNOUNCE = "staged_save = StagedSave.announce(checkpoint_dir, sharded_strategy{})"
+_BEGIN = "checkpoint_dir = staged_save.begin()"
+_BEGIN_AT_ONCE = """\
+staged_save = StagedSave(checkpoint_dir, sharded_strategy.backend)
+checkpoint_dir = staged_save.folder"""
+_PLAIN_SAVE = Place(TORCH_STRATEGY, "TorchDistSaveShardedStrategy.save")
+
+
+def _inserting(anchor: str, code: str, passages: list[str]) -> Edit:
+    return Edit.of(*(Before(SAVE, anchor, code, given=passage) for passage in passages))
+
+
+def _making(*codes: str) -> tuple[Before, ...]:
+    anchor, uses = "if content_metadata is not None: ...", ("storage.save.StagedSave",)
+    return tuple(
+        Before(SAVE, anchor, code, uses, given=end) for code in codes for end in _FINALISERS
+    )
+
+
+def _watching(what: str, kind: type[After | Before], place: Place, anchor: str) -> Edit:
+    """Where the statement is not found, the commit reads the index from its file."""
+    change = kind(place, anchor, f"watch_{what}(writer)", (f"storage.written_index.watch_{what}",))
+    return Edit.of(change, unless=Marker(place, anchor, absent=True))
 
 
 def _discarding(place: Place, statement: str, *unless: Marker) -> Edit:
@@ -70,15 +107,27 @@ FIX = Fix(
     upstream="Present in 0.21.0.",
     shown_by="test_faults.py",
     edits=(
-        _inserting(
-            anchor="if content_metadata is not None: ...",
-            code="""
-                    staged_save = StagedSave(checkpoint_dir, sharded_strategy.backend)
-                    checkpoint_dir = staged_save.folder
-                """,
-            passages=_FINALISERS,
-            uses=("storage.save.StagedSave",),
+        Edit(
+            _making(_ANNOUNCE.format(", verify_integrity"), _ANNOUNCE.format("")),
+            former=_making(_BEGIN_AT_ONCE),
         ),
+        Edit.of(
+            *(Before(SAVE, anchor, _BEGIN) for anchor in (*COMMON_WRITES, COMMON_AS_SHARD)),
+            After(SAVE, SPLIT, _BEGIN),
+        ),
+        Edit.of(
+            Before(
+                Place(CONFIG_READER.module, "save_config"),
+                anchor="config_path = ...",
+                code="checkpoint_dir = staging_of(checkpoint_dir)",
+                uses=("joint_save.staging_of",),
+            )
+        ),
+        _watching("index", Before, FINALISER, FINALISE),
+        _watching(
+            "index", After, _PLAIN_SAVE, "writer = _get_filesystem_writer(..., thread_count=...)"
+        ),
+        _watching("results", Before, FINALISER, "save_state_dict_async_finalize(pending_save)"),
         _inserting("return None", "staged_save.publish()", _SYNCHRONOUS_ENDS),
         _inserting(
             "return async_request", "staged_save.publish_after(async_request)", _ASYNCHRONOUS_ENDS

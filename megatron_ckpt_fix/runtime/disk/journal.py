@@ -7,6 +7,7 @@ the new checkpoint counts. What follows can be repeated, by whoever comes next.
 import contextlib
 import json
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,22 +42,46 @@ class Journal(NamedTuple):
     files: list[str]
 
 
-def commit(staging: Path) -> None:
-    """The staged files must have been synced."""
-    folder, journal = staging.parent, Journal(staging.name, sorted(os.listdir(staging)))
-    sync(staging)
+def commit(folder: Path, journal: Journal) -> None:
+    """Its files must have been synced. From here on they are the checkpoint, once `move`d."""
+    sync(folder / journal.staging)
     sync(folder)
     with replacing(folder / CONFIG, follow_link=False) as temporary:
         Path(temporary).write_text(json.dumps({_KEY: _VERSION, **journal._asdict()}))
-    _move(folder, journal)
-    sync(folder.resolve().parent)
+
+
+def move(folder: Path, journal: Journal, moved: Container[str] = ()) -> None:
+    """`moved` has the files that are known to be in place."""
+    staging = folder / journal.staging
+    if not (staging / CONFIG).exists():
+        if read_journal(folder) == journal:
+            raise Damaged(
+                f"{staging} is missing, and held a part of the interrupted save {folder}. "
+                + _AS_STOCK
+            )
+        return  # Another rank has finished.
+    for name in journal.files:
+        if name != CONFIG and name not in moved:
+            with contextlib.suppress(FileNotFoundError):  # It has been moved already.
+                os.replace(staging / name, folder / name)
+    for name in set(os.listdir(folder)) - set(journal.files):
+        if is_sidecar(name):  # They would contradict the new files.
+            (folder / name).unlink(missing_ok=True)
+        elif name in (COMMON, MANIFEST) or SHARD.match(name):
+            remove_outdated(folder / name)
+    sync(folder)
+    with contextlib.suppress(FileNotFoundError):
+        os.replace(staging / CONFIG, folder / CONFIG)
+    sync(folder)
+    with contextlib.suppress(OSError):  # The next save clears it.
+        staging.rmdir()
 
 
 def finish_interrupted_save(checkpoint: AnyPath) -> None:
     """Any number of ranks may do this at once."""
     if is_local(checkpoint) and (journal := read_journal(Path(checkpoint))):
         try:
-            _move(Path(checkpoint), journal)
+            move(Path(checkpoint), journal)
         except OSError as error:
             raise CheckpointFixError(
                 f"a save to {checkpoint} was interrupted while its files were moved into place, "
@@ -94,29 +119,3 @@ def remove_outdated(file: Path) -> None:
             f"a file of an older save could not be removed, and can be deleted: {error}",
             kinds.STORAGE,
         )
-
-
-def _move(folder: Path, journal: Journal) -> None:
-    staging = folder / journal.staging
-    if not (staging / CONFIG).exists():
-        if read_journal(folder) == journal:
-            raise Damaged(
-                f"{staging} is missing, and held a part of the interrupted save {folder}. "
-                + _AS_STOCK
-            )
-        return  # Another rank has finished.
-    for name in journal.files:
-        if name != CONFIG:
-            with contextlib.suppress(FileNotFoundError):  # It has been moved already.
-                os.replace(staging / name, folder / name)
-    for name in set(os.listdir(folder)) - set(journal.files):
-        if is_sidecar(name):  # They would contradict the new files.
-            (folder / name).unlink(missing_ok=True)
-        elif name in (COMMON, MANIFEST) or SHARD.match(name):
-            remove_outdated(folder / name)
-    sync(folder)
-    with contextlib.suppress(FileNotFoundError):
-        os.replace(staging / CONFIG, folder / CONFIG)
-    sync(folder)
-    with contextlib.suppress(OSError):  # The next save clears it.
-        staging.rmdir()

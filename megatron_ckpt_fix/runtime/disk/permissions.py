@@ -65,6 +65,11 @@ def mode_to_hide(files: Iterable[Path]) -> int:
     return stat.S_IRWXU | group | others
 
 
+def make_private(folder: Path) -> None:
+    with _if_possible():
+        folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~(stat.S_IRWXG | stat.S_IRWXO))
+
+
 @contextlib.contextmanager
 def _if_possible() -> Iterator[None]:
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..errors import CheckpointFixError, Damaged
 from ..paths import TEMPORARY
-from . import ancestry
+from . import ancestry, first_save
 from .saves import Save
 
 
@@ -20,7 +20,7 @@ def require_present(save: Save) -> None:
     if not folder.is_dir():
         raise Damaged(f"{folder} is not a folder")
     if is_only_begun(save):
-        raise Damaged(f"{folder} is an unfinished save: it holds no checkpoint's files")
+        raise Damaged(f"{folder} is an unfinished save: it was never committed")
     if lacking := _lacking(save):
         raise Damaged(f"{folder} is an unfinished save: {folder / lacking[0]} is missing")
 
@@ -38,7 +38,7 @@ def none_ever_finished(saves: Sequence[Save]) -> bool:
 
 def is_only_begun(save: Save) -> bool:
     names = os.listdir(save.folder) if save.folder.is_dir() else [save.folder.name]
-    return all(name.startswith(TEMPORARY) for name in names)
+    return all(name.startswith(TEMPORARY) for name in names) or first_save.is_uncommitted(names)
 
 
 def _lacking(save: Save) -> list[str]:

@@ -1,6 +1,7 @@
 """Adam's step in the common state, which is rank 0's even where that rank counts no steps."""
 
 import copy
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from .. import kinds
 from ..collectives import all_reduce_flags
 from ..group_kinds import setting_of
+from ..joint_save import all_reduce_and_ask
 from ..log import log_warning, warn
 from ..trees import OF_MEGATRON, KeyPath, leaves
 from .chains import (
@@ -47,13 +49,20 @@ def all_reduce_steps(common: State) -> None:
     mine: dict[Any, Any] = {key: group.get("step") for key, group in groups.items()}
     mine |= {path: inner.get("state", {}).get(_PER_PARAMETER) for path, inner in inners.items()}
     counted = {key: step for key, step in mine.items() if step is not None}
-    for key, step in all_reduce_union(counted, lambda new, known: int(new) > int(known)).items():
-        if key not in mine or (key in counted and int(step) == int(counted[key])):
-            continue
-        if key in groups:
-            groups[key]["step"] = step
-        else:
-            inners[key].setdefault("state", {})[_PER_PARAMETER] = step
+
+    def level(lowest_digest: int, highest_digest: int) -> None:
+        if lowest_digest == highest_digest:  # As in most jobs.
+            return
+        for key, step in all_reduce_union(counted, lambda new, old: int(new) > int(old)).items():
+            if key not in mine or (key in counted and int(step) == int(counted[key])):
+                continue
+            if key in groups:
+                groups[key]["step"] = step
+            else:
+                inners[key].setdefault("state", {})[_PER_PARAMETER] = step
+
+    digest = hashlib.blake2b(repr(counted).encode(), digest_size=7).digest()
+    all_reduce_and_ask(int.from_bytes(digest, "big"), level)
 
 
 def complete_steps(common: State, template: State) -> list[KeyPath]:

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import kinds, log, report, settings
-from ..collectives import broadcast_from_rank_0, gather_to_rank_0, rank
+from ..collectives import all_reduce_flags, broadcast_from_rank_0, rank
 from ..disk import guard_record
 from ..disk.guard_record import Record
 from ..errors import Damaged
+from ..parcels import Delivery, Parcel, reduce_to_rank_0
 from ..paths import AnyPath, is_local
-from .merging import PlainSnapshot
+from .merging import Merged, merge
+from .packing import Packed, pack
 from .snapshot import Snapshot
 from .verdict import Intent, Verdict, subject_of
 
@@ -47,18 +49,25 @@ def origin_of(checkpoint: AnyPath, model: str, read: Reader | None = None) -> Or
         return origin._replace(damage=str(error))
 
 
-def gather_and_judge(loads: Sequence[Evidence]) -> None:
+def reduce_and_judge(loads: Sequence[Evidence]) -> None:
     """Takes the loads into one model, of which any may be the one that it trains from."""
+    snapshots = [load.snapshot.as_plain() for load in loads]
+    parcels = []
+    for load, snapshot in zip(loads, snapshots, strict=True):
+        parcels += Parcel.of(tuple(load.intent)), *pack(snapshot)
+    has_record = any(load.origin.record for load in loads)
+    has_news = has_record or any(each["flaws"] or each["errors"] for each in snapshots)
+    # With nothing to compare and nothing to tell, rank 0's own snapshot gives the same line.
+    received = reduce_to_rank_0(parcels) if any(all_reduce_flags(has_news)) else None
 
     def judge() -> None:
-        verdicts = []
-        for load, ranks in zip(loads, zip(*gathered, strict=True), strict=True):
-            snapshots, intents = [each for each, _ in ranks], [Intent(*i) for _, i in ranks]
-            verdicts.append((load.origin, _verdict(load.origin.record, snapshots, intents)))
+        verdicts, deliveries = [], iter(received or map(Delivery.of_one_rank, parcels))
+        for load in loads:
+            intents = [Intent(*each) for each in next(deliveries).distinct_values()]
+            merged = merge([next(deliveries) for _ in Packed._fields])
+            verdicts.append((load.origin, _verdict(load.origin.record, merged, intents)))
         _warn_of_all([each for pair in _in_use(verdicts) for each in _announce(*pair)])
 
-    # Plain values only, since a patched tree's classes have another module than the import's.
-    gathered = gather_to_rank_0([(each.snapshot.as_plain(), tuple(each.intent)) for each in loads])
     broadcast_from_rank_0(judge)  # So rank 0's strict mode is every rank's.
 
 
@@ -74,14 +83,12 @@ def announce_unverified(origin: Origin, is_resume: bool, text: str, kind: str = 
         log.log_note(line)
 
 
-def _verdict(
-    saved: Record | None, snapshots: list[PlainSnapshot], intents: list[Intent]
-) -> Verdict:
+def _verdict(saved: Record | None, merged: Merged, intents: list[Intent]) -> Verdict:
     """A failure of the comparison is a warning, and must not cost the job its resume."""
     try:
-        return Verdict(saved, snapshots, intents)
+        return Verdict(saved, merged, intents)
     except Exception as error:
-        verdict = Verdict(None, snapshots, intents)
+        verdict = Verdict(None, merged, intents)
         verdict.errors.append(f"{type(error).__name__}: {error}")
         return verdict
 

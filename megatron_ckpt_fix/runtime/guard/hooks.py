@@ -6,12 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..collectives import gather_to_rank_0
+from ..joint_save import ending_of, with_folder
+from ..parcels import Delivery as Parcels
 from ..paths import INDEX, AnyPath, is_local
 from . import loading, merging, participants, saving
 from .announcing import Reader, origin_of
 from .contents import Contents
 from .loop_progress import is_loop_loading
+from .packing import pack
 from .requests import Delivery, Requests
 from .resume import Load
 
@@ -22,11 +24,19 @@ class GuardedSave:
     def __init__(self, state: Any, folder: AnyPath, models: Any = None) -> None:
         self._folder = folder
         self._snapshot = saving.fingerprint(state, models) if is_local(folder) else None
+        with_folder(folder, self._note_folder)
 
     def finish(self, witness: AnyPath = INDEX) -> None:
-        if self._snapshot is not None and (snapshots := gather_to_rank_0(self._snapshot)):
+        def store(parcels: list[Parcels]) -> None:
             folder = Path(self._folder)
-            saving.store_record(folder, folder / witness, merging.merge(snapshots))
+            saving.store_record(folder, folder / witness, merging.merge(parcels).record)
+
+        if self._snapshot is not None:
+            with ending_of(self._folder) as ending:
+                ending.send(pack(self._snapshot), store)
+
+    def _note_folder(self, folder: AnyPath) -> None:
+        self._folder = folder
 
 
 class GuardedLoad:

@@ -6,7 +6,7 @@ from .. import kinds
 from ..collectives import all_reduce_flags
 from ..trees import OF_MEGATRON, leaves
 from . import resume
-from .announcing import Evidence, Origin, announce_unverified, gather_and_judge
+from .announcing import Evidence, Origin, announce_unverified, reduce_and_judge
 from .contents import Contents
 from .random_streams import streams_in
 from .requests import Requests
@@ -78,4 +78,4 @@ def _judge_as_loaded(load: Load, loaded: Any) -> None:
         snapshot.add_weights(only={name: values[path] for name, path in paths if path in values})
     snapshot.add_lacking(load.origin.checkpoint, load.delivery.lacking)
     intent = Intent(optimizer=False, scheduler=False, random=False, overrides=False)
-    gather_and_judge([Evidence(load.origin, snapshot, intent)])
+    reduce_and_judge([Evidence(load.origin, snapshot, intent)])

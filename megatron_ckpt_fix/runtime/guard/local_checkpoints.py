@@ -2,17 +2,21 @@
 
 Each rank's snapshot is an attribute of its `MCoreTensorAwareStateDict`. So it is written and
 replicated with that rank's file, and stock never reads it. Such saves are frequent, so the
-snapshots are gathered and merged only at a load.
+snapshots are merged only at a load.
 """
 
 from typing import Any, TypeVar
 
 from .. import kinds, log
-from ..collectives import gather_to_rank_0
+from ..collectives import all_reduce_flags
 from ..disk.guard_record import Record
 from ..errors import Damaged, require_version
+from ..parcels import Parcel, reduce_to_rank_0
+from .announcing import Reader
 from .hooks import GuardedLoad
-from .merging import PlainSnapshot, merge
+from .merging import merge
+from .packing import PlainSnapshot, pack
+from .snapshot import Snapshot
 
 _Stored = TypeVar("_Stored")
 _ATTRIBUTE = "ckpt_guard"
@@ -28,13 +32,20 @@ def with_snapshot(stored: _Stored, snapshot: PlainSnapshot) -> _Stored:
     return stored
 
 
-def merged(attributes: list[Any]) -> Record | None:
-    """Takes each rank's, which is None in a file that stock has saved."""
-    if not all(attributes):
-        return None
-    for each in attributes:
-        require_version(each["version"], _VERSION, f"the guard's record in {_NAME}", Damaged)
-    return merge([each["snapshot"] for each in attributes])
+def reduce_stored(attribute: Any) -> Reader:
+    """Takes this rank's, which is None in a file that stock has saved. Every rank must call it."""
+    is_known = bool(attribute) and attribute["version"] == _VERSION
+    if any(all_reduce_flags(not attribute)):
+        return lambda: None
+    parcels = pack(attribute["snapshot"] if is_known else Snapshot([], {}).as_plain())
+    deliveries = reduce_to_rank_0([Parcel.of(attribute["version"]), *parcels])
+
+    def read() -> Record:
+        for version in deliveries[0].distinct_values():
+            require_version(version, _VERSION, f"the guard's record in {_NAME}", Damaged)
+        return merge(deliveries[1:]).record
+
+    return read
 
 
 class GuardedLocalLoad:
@@ -45,5 +56,5 @@ class GuardedLocalLoad:
         self._load = GuardedLoad(template, _NAME, validating)
 
     def finish(self, loaded: Any) -> None:
-        attributes = gather_to_rank_0(self._own) if self._load.is_on_all_ranks else [None]
-        self._load.finish(loaded, read=lambda: merged(attributes))
+        read = reduce_stored(self._own) if self._load.is_on_all_ranks else lambda: None
+        self._load.finish(loaded, read)

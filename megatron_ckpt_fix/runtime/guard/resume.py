@@ -14,7 +14,7 @@ from .. import components
 from ..collectives import rank
 from ..optimizer_view import slots_of, weights_of
 from . import participants, same_run
-from .announcing import Evidence, Origin, announce_unverified, gather_and_judge
+from .announcing import Evidence, Origin, announce_unverified, reduce_and_judge
 from .contents import Contents
 from .loop_progress import announce, current, position
 from .requests import Delivery
@@ -123,7 +123,7 @@ class Resume:
             keys = [key for key in load.delivery.lacking if key not in got]
             first.add_lacking(load.origin.checkpoint, keys)
         pairs = zip(self._judged, self._snapshots, strict=True)
-        gather_and_judge([self._evidence(load, snapshot) for load, snapshot in pairs])
+        reduce_and_judge([self._evidence(load, snapshot) for load, snapshot in pairs])
 
     def conclude_without_training(self) -> None:
         if id(self) in _waiting:

@@ -11,8 +11,8 @@ from ..disk.guard_record import Record
 from . import participants, same_run
 from .contents import Contents
 from .loop_progress import position
-from .merging import PlainSnapshot
 from .mid_step import note_mid_step
+from .packing import PlainSnapshot
 from .random_streams import live_streams, streams_in
 
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from .. import components, optimizer_view
 from ..collectives import rank, size
 from .fingerprints import Box, Sums, is_readable
-from .merging import PlainSnapshot
 from .optimizer_state import ParameterState, parameter_states
+from .packing import PlainSnapshot
 from .placement import Piece
 
 _COORDINATES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "context")
@@ -39,9 +39,10 @@ class Snapshot:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """A failure is reported by all ranks together, and must not cost the job its save."""
+        if torch.cuda.is_initialized():
+            # Offloaded state may be on its way. An error here is the job's own, from a kernel.
+            torch.cuda.synchronize()
         try:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # Offloaded state may be on its way.
             yield
         except Exception as error:
             self.errors.append(f"{type(error).__name__}: {error}")
@@ -96,9 +97,14 @@ class Snapshot:
     def add_tensor(
         self, component: str, name: str, part: torch.Tensor | None, box: Box, is_placed: bool = True
     ) -> None:
-        """For a caller that knows where this rank's part lies."""
-        if all(box.shape) or not all(box.whole):  # An empty shard may have another's offset.
-            self._add(component, is_placed, [Piece(name, 0, box)], part, 0, rank())
+        """For a caller that knows the tensor's name and shape."""
+        self._add(component, is_placed, [Piece(name, 0, box)], part, 0, rank())
+
+    def add_share(
+        self, component: str, name: str, part: torch.Tensor | None, box: Box, holder: int
+    ) -> None:
+        """For a part of a copy that several ranks hold between them. `holder` is one of those."""
+        self._add(component, True, [Piece(name, 0, box)], part, 0, holder, by_offset=False)
 
     def leave_out(self, name: str, reason: str) -> None:
         self._left_out[name] = reason
@@ -190,6 +196,7 @@ class Snapshot:
         tensor: torch.Tensor | None,
         start: int,
         holder: int,
+        by_offset: bool = True,
     ) -> None:
         if tensor is not None and not is_readable(tensor):
             self._unread.update((component, piece.name) for piece in pieces)
@@ -198,7 +205,7 @@ class Snapshot:
         for piece in pieces:
             first = max(start, piece.start)
             run = None if flat is None else flat[first - start : max(piece.stop - start, 0)]
-            key = component, piece.name, piece.box.offset, holder
+            key = component, piece.name, piece.box.offset if by_offset else (), holder
             self._sums.add(key, run, piece.box, first - piece.start)
             dtype = "" if flat is None else str(flat.dtype).removeprefix("torch.")
             shape = "x".join(map(str, piece.box.whole)) if is_placed else "local"

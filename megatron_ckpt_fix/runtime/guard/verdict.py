@@ -1,7 +1,5 @@
 """What the comparison of one load has come to, and its wording."""
 
-from collections import defaultdict
-
 from .. import components, kinds
 from ..disk.guard_record import Record
 from . import same_run
@@ -9,7 +7,7 @@ from .comparison.facts import compare_facts, saved_iteration
 from .comparison.findings import Findings, Intent, Pair, some
 from .comparison.streams import compare_streams
 from .comparison.tensors import compare_tensors
-from .merging import PlainSnapshot, merge
+from .merging import Merged
 
 __all__ = ["Intent", "Verdict"]
 
@@ -22,25 +20,22 @@ _ADVICE = (
 
 
 class Verdict:
-    def __init__(
-        self, saved: Record | None, snapshots: list[PlainSnapshot], intents: list[Intent]
-    ) -> None:
-        live, intent = merge(snapshots), Intent(*map(any, zip(*intents, strict=True)))
+    def __init__(self, saved: Record | None, merged: Merged, intents: list[Intent]) -> None:
+        live, intent = merged.record, Intent(*map(any, zip(*intents, strict=True)))
         self.is_resume, self.has_record = intent.optimizer, bool(saved)
         self.iteration = saved_iteration(saved) if saved and self.is_resume else None
         self.weights = set(live["tensors"].get(components.WEIGHTS, ()))
         self.errors = [*(saved or {}).get("errors", ()), *live["errors"]]
         self._found = found = Findings()
         self.problems = found.problems
-        self.problems += _flaws(snapshots)
+        self.problems += [f"{flaw} ({some(names)})" for flaw, names in merged.flaws.items()]
         self._differences: dict[str, list[str]] = {}  # Of the run, and not of its state. By kind.
         self.remarks: dict[str, list[str]] = {}  # Warnings that leave the resume exact. By kind.
         if saved and not self.errors:
             pair = Pair(saved, live, intent)
-            unasked = {name: why for each in snapshots for name, why in each["left_out"].items()}
-            compare_tensors(pair, unasked, found)
+            compare_tensors(pair, merged.left_out, found)
             compare_facts(pair, found)
-            compare_streams(pair, set().union(*(each["drawn"] for each in snapshots)), found)
+            compare_streams(pair, set(live["drawn"]), found)
             if self.is_resume and not intent.optimizer_replaced:
                 self.problems += saved.get("flaws", ())
                 self._compare_runs(saved, live)
@@ -125,11 +120,3 @@ def unguarded(is_resume: bool) -> str:
 
 def unreadable(subject: str, error: str) -> str:
     return f"{subject} not verified: the guard cannot read this job's state: {error}"
-
-
-def _flaws(snapshots: list[PlainSnapshot]) -> list[str]:
-    flaws: dict[str, list[str]] = defaultdict(list)
-    for snapshot in snapshots:
-        for flaw, names in snapshot["flaws"].items():
-            flaws[flaw] += names
-    return [f"{flaw} ({some(names)})" for flaw, names in flaws.items()]

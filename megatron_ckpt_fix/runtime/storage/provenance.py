@@ -18,6 +18,7 @@ from ..disk.ancestry import Record
 from ..disk.run_folder import BOTH_TRACKERS
 from ..disk.saves import is_trackable, save_at
 from ..errors import CheckpointFixError
+from ..joint_save import staging_of, with_folder
 from ..log import log_warning
 from ..paths import CONFIG, RUN_CONFIG, STAGING, TRAIN_STATE, AnyPath, is_local
 from ..trees import OF_MEGATRON, leaves
@@ -84,7 +85,8 @@ def expect_bridge_files() -> None:
 def record_save(written: AnyPath, state: Any) -> None:
     """`written` is the checkpoint's folder, or the staging folder in it."""
     if rank() == 0 and is_local(written):
-        record_in(Path(written), _holds_optimizer(state))
+        has_optimizer = _holds_optimizer(state)
+        with_folder(written, lambda folder: record_in(Path(staging_of(folder)), has_optimizer))
 
 
 def record_loop_save(checkpoint: AnyPath, has_optimizer: bool) -> None:

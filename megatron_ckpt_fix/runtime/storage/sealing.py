@@ -1,26 +1,32 @@
 """Writes the sidecar at the end of a save. Each rank describes the files that it wrote."""
 
 import contextlib
-import pickle
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from ..collectives import broadcast_from_rank_0, failing_together, gather_to_rank_0
+from ..collectives import broadcast_from_rank_0
 from ..disk import sidecar
 from ..disk.durable import replacing
-from ..disk.index import file_sizes
 from ..disk.permissions import are_replaceable
 from ..errors import Damaged
+from ..joint_save import ending_of, note_written, shared_ending, staging_of, with_folder, writing_to
+from ..parcels import Delivery, Parcel
 from ..paths import COMMON, CONFIG, INDEX, SHARD, SIDECAR, AnyPath, is_local
-from .shard_owners import scatter_file_names
+from .shard_owners import own_shards
 
 _attachments: dict[str, dict[str, bytes]] = {}  # By folder, until its save ends.
 
 
 def attach(checkpoint: AnyPath, files: dict[str, bytes]) -> None:
     """Has this rank write these files too when the save is sealed, and list them in the sidecar."""
-    _attachments.pop(str(checkpoint), None)
-    if files:
-        _attachments[str(checkpoint)] = files
+
+    def keep(folder: AnyPath) -> None:
+        _attachments.pop(str(folder), None)
+        if files:
+            _attachments[str(folder)] = files
+
+    with_folder(checkpoint, keep)
 
 
 def seal(checkpoint: AnyPath, backend: str) -> None:
@@ -29,24 +35,31 @@ def seal(checkpoint: AnyPath, backend: str) -> None:
         return
     folder = Path(checkpoint)
     # Sealing replaces metadata.json. A tree that stages its own saves may have moved it by now.
-    if broadcast_from_rank_0(
+    if shared_ending(checkpoint) or broadcast_from_rank_0(
         lambda: (folder / CONFIG).exists() and are_replaceable(folder, [CONFIG])
     ):
-        names = [n for n in scatter_file_names(folder) if n in (INDEX, COMMON) or SHARD.search(n)]
-        seal_files(folder, names, attached)
+        seal_files(folder, [], attached)
 
 
-def seal_files(folder: Path, names: list[str], attached: dict[str, bytes] | None = None) -> None:
-    """Takes those that this rank wrote."""
-    entries = {}
-    with failing_together():
-        _write_attached(folder, attached or {})
-        for name in [*names, *(attached or ())]:
-            # An older save's broken leftover gets no entry, so no load will accept it.
-            with contextlib.suppress(Damaged):
-                entries[name] = sidecar.describe(folder / name)
-    parts = gather_to_rank_0(entries)
-    broadcast_from_rank_0(lambda: _write(folder, parts))
+def seal_files(folder: Path, others: list[Path], attached: dict[str, bytes] | None = None) -> None:
+    """Every rank calls it, with the files that it wrote apart from its shards."""
+    save, entries = writing_to(folder), {}
+    config_folder = Path(staging_of(folder))
+
+    def write(deliveries: list[Delivery]) -> None:
+        files = {k: v for part in deliveries[0].distinct_values() for k, v in part.items()}
+        seen = set(os.listdir(folder))
+        if files.keys() <= seen.union(os.listdir(config_folder)):  # Else ranks have own disks.
+            rest = (n for n in seen - files.keys() if n in (INDEX, COMMON) or SHARD.search(n))
+            sidecar.write(config_folder, files | _described(folder / name for name in sorted(rest)))
+
+    with ending_of(folder) as ending:
+        with ending.holding_errors():
+            _write_attached(folder, attached or {})
+            names = [*own_shards(folder, save.separation_hint if save else ""), *(attached or ())]
+            entries = _described([*others, *(folder / name for name in names)])
+            note_written(folder, attached or ())
+        ending.send([Parcel.of(entries)], write)
 
 
 def reseal_index(checkpoint: AnyPath) -> None:
@@ -63,12 +76,10 @@ def _write_attached(folder: Path, files: dict[str, bytes]) -> None:
             Path(temporary).write_bytes(content)
 
 
-def _write(folder: Path, parts: list[dict[str, sidecar.Entry]]) -> None:
-    if all(parts[1:]) or _sees_every_shard(folder):
-        sidecar.write(folder, {name: entry for part in parts for name, entry in part.items()})
-
-
-def _sees_every_shard(folder: Path) -> bool:
-    """A rank without files may have had nothing to write, or may have a disk of its own."""
-    index = pickle.loads((folder / INDEX).read_bytes())  # This rank has just written it.
-    return all((folder / name).exists() for name in file_sizes(index))
+def _described(paths: Iterable[Path]) -> dict[str, sidecar.Entry]:
+    entries = {}
+    for path in paths:
+        # An older save's broken leftover gets no entry, so no load will accept it.
+        with contextlib.suppress(Damaged):
+            entries[path.name] = sidecar.describe(path)
+    return entries

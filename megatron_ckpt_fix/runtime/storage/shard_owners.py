@@ -1,13 +1,19 @@
-"""Which rank wrote which file of a checkpoint."""
+"""Which rank wrote which shard of a checkpoint."""
 
+import itertools
 import os
+from pathlib import Path
 
-from ..collectives import broadcast_from_rank_0, rank
-from ..paths import SHARD, AnyPath
+from ..collectives import rank
 
 
-def scatter_file_names(folder: AnyPath) -> list[str]:
-    """The shards that this rank wrote, and on rank 0 the other files. Only rank 0 lists them."""
-    names = broadcast_from_rank_0(lambda: sorted(os.listdir(folder)))
-    writers = (int(shard[1]) if shard else 0 for shard in map(SHARD.search, names))
-    return [name for name, writer in zip(names, writers, strict=True) if writer == rank()]
+def own_shards(folder: Path, separation_hint: str = "") -> list[str]:
+    """Found without listing the folder. Rank 0 sees to any file that is named in another way."""
+    names: list[str] = []
+    for number in itertools.count():
+        spellings = {f"{prefix}__{rank()}_{number}.distcp" for prefix in ("", separation_hint)}
+        found = sorted(name for name in spellings if os.path.lexists(folder / name))
+        if not found:
+            break
+        names += found
+    return names

@@ -16,6 +16,7 @@ from ..disk import legacy_saves
 from ..disk.pickle_scan import UNSEEN, names_in
 from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError
+from ..joint_save import all_reduce_and_ask
 from ..log import log_warning, warn
 from ..once import once_for_the_job, state_of
 from ..paths import COMMON, COMMON_KEY
@@ -46,12 +47,23 @@ def warn_of_untrusted(sharded: Any, common: Any) -> None:
     """Every rank calls this."""
     entries = (leaf for _, leaf in leaves(sharded, OF_MEGATRON))
     objects = [each for each in entries if hasattr(each, "unique_key") and _is_main(each)]
-    with failing_together():
+    found, error = set(), None
+    try:
         nested = [each.data for each in objects if "_extra_state" in each.key]
         found = _foreseen([each.data for each in objects], nested, placeholders=False)
         if dist.get_rank() == 0:
             found |= _foreseen(common, [], placeholders=True)
-    _warn_once(set().union(*all_gather_nonempty(found - _warned)))
+    except Exception as failure:
+        error = failure
+
+    def tell(_: int, has_news: int) -> None:
+        if has_news:
+            with failing_together():
+                if error:
+                    raise error
+            _warn_once(set().union(*all_gather_nonempty(found - _warned)))
+
+    all_reduce_and_ask(bool(error or found - _warned), tell)
 
 
 def warn_of_untrusted_in_file(state: Any) -> None:

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..collectives import failing_together
 from ..errors import CheckpointFixError
+from ..joint_save import failing_by_the_commit
 
 _PATIENCE = 10  # Seconds for the results of writers that have all ended to come through.
 
@@ -72,8 +72,8 @@ def index_failing_together(writer: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del writer.finish
-    with failing_together():
+        vars(writer).pop("finish", None)
+    with failing_by_the_commit(getattr(writer, "path", None)):
         if errors:
             raise errors[0]
 

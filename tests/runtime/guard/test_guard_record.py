@@ -2,16 +2,18 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from merged_ranks import merged
 from support import TESTS
 
 from megatron_ckpt_fix import CheckpointFixError
 from megatron_ckpt_fix.runtime.disk import guard_record
-from megatron_ckpt_fix.runtime.guard import local_checkpoints, merging
-from megatron_ckpt_fix.runtime.guard.announcing import Evidence, Origin, gather_and_judge
+from megatron_ckpt_fix.runtime.guard import local_checkpoints
+from megatron_ckpt_fix.runtime.guard.announcing import Evidence, Origin, reduce_and_judge
 from megatron_ckpt_fix.runtime.guard.snapshot import Snapshot
 from megatron_ckpt_fix.runtime.guard.verdict import Intent, Verdict
 from megatron_ckpt_fix.runtime.storage.local_files import read_local_file
@@ -34,7 +36,7 @@ def snapshot_of_a_toy(step=7.0, dtype=torch.float32, **more):
 
 
 def judge(saved, snapshots):
-    return Verdict(saved, snapshots, [Intent(True, True, True, False)])
+    return Verdict(saved, merged(snapshots), [Intent(True, True, True, False)])
 
 
 @pytest.fixture
@@ -53,22 +55,31 @@ def test_version_1_still_verifies(one_rank):
 
 def test_version_1_of_a_local_checkpoints_snapshot_still_verifies(one_rank):
     stored = read_local_file(TESTS / "samples/local-v1/iter_0000007_0_local.pt").ckpt_guard
-    saved = local_checkpoints.merged([stored])
+    saved = local_checkpoints.reduce_stored(stored)()
     assert str(judge(saved, [snapshot_of_a_toy()])).startswith("resume verified: 8 tensors, steps.")
     assert "step is 8, was 7" in str(judge(saved, [snapshot_of_a_toy(8.0)]))
     with pytest.raises(CheckpointFixError, match="from a newer"):
-        local_checkpoints.merged([stored | {"version": 2}])
+        local_checkpoints.reduce_stored({"version": 2})()
 
 
 def test_a_comparison_that_fails_is_a_warning(one_rank, caplog):
     origin = Origin("here", "", guard_record.read(SAMPLE) | {"facts": [["unknown"]]})
-    gather_and_judge([Evidence(origin, Snapshot([], {}), Intent(False, False, False, False))])
+    reduce_and_judge([Evidence(origin, Snapshot([], {}), Intent(False, False, False, False))])
     (record,) = caplog.records
     assert record.levelname == "WARNING" and "not verified" in record.message
 
 
+def test_a_failed_kernel_is_raised_as_it_is(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "synchronize", mock.Mock(side_effect=RuntimeError("CUDA error"))
+    )
+    with pytest.raises(RuntimeError, match="CUDA error"), Snapshot([], {}).reading():
+        pass
+
+
 def test_state_that_is_gone_or_rounded(one_rank):
-    saved = merging.merge([snapshot_of_a_toy(largest=torch.ones(9))])
+    saved = merged([snapshot_of_a_toy(largest=torch.ones(9))]).record
     assert "state is missing (bias largest, weight largest)" in str(
         judge(saved, [snapshot_of_a_toy()])
     )
@@ -78,7 +89,7 @@ def test_state_that_is_gone_or_rounded(one_rank):
 
 def test_a_rank_whose_random_state_was_not_saved_is_not_claimed(one_rank):
     snapshots = [snapshot_of_a_toy() | {"random": each} for each in ({"torch": ["a"]}, {})]
-    verdict = judge(merging.merge(snapshots), [snapshots[0]] * 2)
+    verdict = judge(merged(snapshots).record, [snapshots[0]] * 2)
     assert "RNG of torch on some ranks (not saved)" in str(verdict)
 
 
