@@ -133,6 +133,19 @@ class Runs(Jobs):
         self.resume(f"{name}-read-by-stock", name, RNG)
         self.resume(f"{name}-saved-by-stock", f"{name}-stock", FIXED)
 
+    def check_own_shards(self, label, saving, loading, strict):
+        """With those options of the loop. Stock must load the checkpoint under `raise_all`."""
+        self.save(label, FIXED, *saving, ranks=2, uneven=True)
+        self.resume(f"{label}-fixed", label, FIXED, *loading, *strict)
+        self.resume(f"{label}-alone", label, "storage,guard", *loading)
+        self.resume(f"{label}-stock", label, f"{RNG},storage,guard", *loading, *strict)
+        self.check_verified(f"{label}-fixed")
+        assert (self.verdict(f"{label}-alone"), self.warnings(f"{label}-alone")) == (EXACT, [])
+        assert self.verdict(f"{label}-stock") >= {"random streams"}
+        for step in (3, 6):  # The second save may reuse the plan of the first.
+            index = self.folder / label / f"iter_{step:07}" / ".metadata"
+            assert b"rng_state/shard_1_2" in index.read_bytes()
+
     def check_random_streams(self, name, has_fault):
         self.check_verified(f"{name}-fixed")
         for ours, stock in zip(self.ranks(name), self.ranks(f"{name}-stock"), strict=True):

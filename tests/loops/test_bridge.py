@@ -124,6 +124,14 @@ def test_each_rank_gets_its_own_random_streams(native):
     native.check_random_streams("uneven", not at_least(BRIDGE.version, "0.8.0"))
 
 
+@pytest.mark.full("tests/fixes/exact/test_rank_streams.py stands in")
+@pytest.mark.skipif(at_least(BRIDGE.version, "0.8.0"), reason="it saves each rank's itself")
+def test_own_streams_survive_a_cached_plan_and_a_strict_parallel_load(native):
+    saving = ["checkpoint.ckpt_assume_constant_structure=True"]
+    strict = ["checkpoint.dist_ckpt_strictness='raise_all'"]
+    native.check_own_shards("own", saving, ["checkpoint.fully_parallel_load=True"], strict)
+
+
 @pytest.mark.parametrize("fraction", ["1.0", "0.5"])
 @pytest.mark.sample(fraction=["0.5"])
 def test_offload_is_exact_with_the_import(fraction, offloaded):

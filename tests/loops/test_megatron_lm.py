@@ -126,6 +126,27 @@ def test_each_rank_gets_its_own_random_streams(format, runs, release):
     runs.check_random_streams(format, format == "torch" or not at_least(release, "0.20.1"))
 
 
+@pytest.mark.full("tests/fixes/exact/test_rank_streams.py stands in")
+def test_own_streams_survive_a_cached_plan_and_a_strict_parallel_load(runs, release):
+    if at_least(release, "0.20.1"):
+        pytest.skip("the loop saves each rank's itself")
+    saving = "--ckpt-assume-constant-structure", "--async-save"
+    strict = "--dist-ckpt-strictness", "raise_all"
+    runs.check_own_shards("own", saving, ["--ckpt-fully-parallel-load"], strict)
+    for option in ("--no-load-rng", "--finetune"):
+        runs.resume(f"own{option}", "own", FIXED, option)
+        assert not any("random state" in each for each in runs.warnings(f"own{option}"))
+
+
+@pytest.mark.full("it needs four ranks")
+def test_own_streams_go_back_to_their_tensor_parallel_rank(runs):
+    """Hidden dropout is off, since uneven streams would part the copies of replicated weights."""
+    options = "--tensor-model-parallel-size", "2", "--hidden-dropout", "0"
+    runs.save("own-tp2", FIXED, *options, ranks=4, uneven=True)
+    runs.resume("own-tp2-fixed", "own-tp2", FIXED)
+    assert runs.verdict("own-tp2-fixed") == EXACT
+
+
 def test_the_ckpt_step_fix_is_needed(runs, release):
     steps_left = len(runs.ranks("ckpt-step")[0]["steps"])
     assert steps_left == (4 if at_least(release, "0.21.0") else 3)

@@ -28,6 +28,7 @@ from .tensors import Stored, compare_piece, overlaps
 
 # They describe the buckets, whose padded sizes depend on the number of data-parallel ranks.
 _BOOKKEEPING = "*optimizer.distributed.*.per_bucket_numel*"
+_NOTE_OF_STREAMS = "common.ckpt_fix_rng_shards"  # It only repeats the grid of those shards.
 # These say only how the state is stored, or are compared in another way once it is translated.
 _OF_THE_FORMAT = (
     "*optimizer.distributed.*.optimizer",
@@ -98,7 +99,8 @@ class _Differ:
 
     def _skips(self, key: str) -> str:
         """The pattern or the reason for which the key is left out, if it is."""
-        for pattern in (*self._ignore, _BOOKKEEPING, *_OF_THE_FORMAT * self._plan.is_translated):
+        of_the_format = _OF_THE_FORMAT * self._plan.is_translated
+        for pattern in (*self._ignore, _BOOKKEEPING, _NOTE_OF_STREAMS, *of_the_format):
             if keys.matches(key, pattern):
                 return pattern
         for reason, patterns in self._plan.obstacles.items():
