@@ -73,6 +73,10 @@ def use_installed() -> str | None:
             importlib.import_module(f"{package}.fused_adam")
         except ImportError:
             continue
+        except (OSError, RuntimeError):  # Its kernels are missing, which would stop Megatron too.
+            modules: dict[str, Any] = sys.modules
+            modules[package.partition(".")[0]] = None
+            continue
         return f"{library}'s FusedAdam"
     return None
 
