@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n2 --dist=loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test full lint fix newest matrix loops old-torch docs patches tree image-test
-.PHONY: frameworks sweep layouts faults requeues pretrained full-size benchmark
+.PHONY: frameworks sweep layouts faults requeues pretrained full-size benchmark bundle
 
 demo: .venv/installed
 	$(BIN)/megatron-ckpt-fix selftest
@@ -91,11 +91,16 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(WITH_TE) $(BIN)/python benchmarks/load_memory.py
 	$(BIN)/python benchmarks/save_and_load.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/plain.py
 	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/layouts.py
 	$(BIN)/nox --session offline
+
+# For an offline GPU machine. ARCH=aarch64 names its processor, if that is not x86_64.
+bundle: .venv/installed
+	$(BIN)/python -m tools.bundle.build build/bundle $(if $(ARCH),--architecture=$(ARCH))
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -38,6 +38,7 @@ BRIDGE = {
 WITH_MEGATRON_LM = ("0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
 WITH_MOST_LOOP_FAULTS = "0.19.2"
 WITH_PRETRAINED = "0.19.2"  # The rotary embedding of 0.21.0 needs a real GPU.
+BUNDLED = "0.19.2"  # The newest that saves asynchronously without nvidia-resiliency-ext.
 WITH_MANIFEST = "0.21.0"
 # The nvidia-resiliency-ext that a release names. From 0.20.1 it alone saves asynchronously.
 RESILIENCY = {"0.19.2": "0.6.0", "0.20.1": "0.7.0", "0.21.0": "0.7.1"}
