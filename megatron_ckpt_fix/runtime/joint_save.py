@@ -14,6 +14,7 @@ from typing import Any
 
 from .collectives import all_reduce_highest, broadcast_from_rank_0, failing_together, for_others
 from .errors import CheckpointFixError
+from .garbage import collector_paused
 from .parcels import Delivery, Parcel, reduce_to_rank_0
 from .paths import AnyPath
 
@@ -44,6 +45,7 @@ class Ending:
         finally:
             self.is_holding = False
 
+    @collector_paused()
     def finish(self, afterwards: Callable[[], None] = lambda: None) -> Any:
         """Every rank must call it, and gets what the last receiver returns.
 

@@ -54,11 +54,8 @@ def reduce_to_rank_0(parcels: Sequence[Parcel]) -> list[Delivery]:
     """Every rank gives equally many. Rank 0 gets a delivery for each, and the others nothing."""
     table = numpy.zeros((len(parcels), size(), 3), numpy.int64)
     table[:, rank()] = [_outline(parcel) for parcel in parcels]
-    places, end = [], 0
-    for outlines in all_reduce_sum(table):
-        places.append(_Places(outlines, end))
-        end = places[-1].end
-    buffer = numpy.zeros(end, numpy.uint64)
+    places = _places_for(all_reduce_sum(table))
+    buffer = numpy.zeros(places[-1].end, numpy.uint64)
     for place, parcel in zip(places, parcels, strict=True):
         place.put(parcel, buffer)
     summed = reduce_sum_to_rank_0(buffer.view(numpy.int64))
@@ -70,6 +67,13 @@ def _outline(parcel: Parcel) -> tuple[int, int, int]:
     content = repr(lengths).encode() + parcel.label + parcel.context
     digest = hashlib.blake2b(content, digest_size=_WORD).digest()
     return int.from_bytes(digest, "little", signed=True), *lengths
+
+
+def _places_for(table: Any) -> list["_Places"]:
+    places: list[_Places] = []
+    for outlines in table:
+        places.append(_Places(outlines, places[-1].end if places else 0))
+    return places
 
 
 class _Places:
@@ -87,7 +91,7 @@ class _Places:
     def put(self, parcel: Parcel, buffer: Any) -> None:
         own = self._of_rank[rank()]
         place, count = buffer[self._starts[own] :], len(parcel.numbers)
-        place[:count] = numpy.array(parcel.numbers, numpy.uint64)
+        place[:count] += numpy.array(parcel.numbers, numpy.uint64)
         if self._senders[own] == rank():
             place[count:].view(numpy.uint8).data[: len(parcel.label)] = parcel.label
 

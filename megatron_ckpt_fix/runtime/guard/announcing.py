@@ -9,6 +9,7 @@ from ..collectives import all_reduce_flags, broadcast_from_rank_0, rank
 from ..disk import guard_record
 from ..disk.guard_record import Record
 from ..errors import Damaged
+from ..garbage import collector_paused
 from ..parcels import Delivery, Parcel, reduce_to_rank_0
 from ..paths import AnyPath, is_local
 from .merging import Merged, merge
@@ -38,6 +39,7 @@ class Evidence(NamedTuple):
     intent: Intent
 
 
+@collector_paused()
 def origin_of(checkpoint: AnyPath, model: str, read: Reader | None = None) -> Origin:
     """It reads the record now, before a later save removes it."""
     origin = Origin(str(checkpoint), model)
@@ -49,10 +51,11 @@ def origin_of(checkpoint: AnyPath, model: str, read: Reader | None = None) -> Or
         return origin._replace(damage=str(error))
 
 
+@collector_paused()
 def reduce_and_judge(loads: Sequence[Evidence]) -> None:
     """Takes the loads into one model, of which any may be the one that it trains from."""
     snapshots = [load.snapshot.as_plain() for load in loads]
-    parcels = []
+    parcels: list[Parcel] = []
     for load, snapshot in zip(loads, snapshots, strict=True):
         parcels += Parcel.of(tuple(load.intent)), *pack(snapshot)
     has_record = any(load.origin.record for load in loads)

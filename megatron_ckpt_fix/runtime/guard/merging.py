@@ -113,8 +113,9 @@ def _tensors(packed: Packed, sheets: _Sheets) -> dict[str, dict[str, list[str]]]
         cells, places = sheet.overlaid()
         totals = numpy.zeros(len(cells) // CELL.itemsize, numpy.uint64)
         numpy.add.at(totals, places, numpy.concatenate([each.numbers for each, _ in sheet.filled]))
+        holders = {column: [column[2]] for column in sheet.columns}
         for (column, row), value in zip(sheet.cells(cells), totals.tolist(), strict=True):
-            spread.add(add(column, row, ([column[2]], value)))
+            spread.add(add(column, row, (holders[column], value)))
     tensors: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for key, copies in boxes.items():
         total, *digest = _summary([copies[box] for box in sorted(copies)], key in spread)

@@ -11,6 +11,7 @@ import numpy
 
 from .. import components
 from ..collectives import rank
+from ..garbage import collector_paused
 from ..parcels import Parcel
 
 CELL = numpy.dtype([("column", "<u4"), ("row", "<u4")])
@@ -61,6 +62,7 @@ class Packed(NamedTuple):
     facts: Any
 
 
+@collector_paused()
 def pack(snapshot: PlainSnapshot) -> Packed:
     copies: dict[str, list[_Entry]] = {components.WEIGHTS: [], components.BUFFERS: [], "": []}
     shares: list[_Entry] = []
@@ -89,7 +91,7 @@ def pack(snapshot: PlainSnapshot) -> Packed:
     columns, cells, values = _sheet(shares, rows)
     parcels += columns, Parcel(cells, values, context=names.label + columns.label)
     columns, cells, _ = _sheet(facts, rows)
-    return Packed(*parcels, columns, Parcel(cells))
+    return Packed._make([*parcels, columns, Parcel(cells)])
 
 
 def _sheet(entries: list[_Entry], rows: dict[Row, int]) -> tuple[Parcel, bytes, list[int]]:

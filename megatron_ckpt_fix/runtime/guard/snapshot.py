@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .. import components, optimizer_view
 from ..collectives import rank, size
+from ..garbage import collector_paused
 from .fingerprints import Box, Sums, is_readable
 from .optimizer_state import ParameterState, parameter_states
 from .packing import PlainSnapshot
@@ -43,7 +44,8 @@ class Snapshot:
             # Offloaded state may be on its way. An error here is the job's own, from a kernel.
             torch.cuda.synchronize()
         try:
-            yield
+            with collector_paused():
+                yield
         except Exception as error:
             self.errors.append(f"{type(error).__name__}: {error}")
 
