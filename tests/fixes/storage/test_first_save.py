@@ -1,0 +1,155 @@
+"""A first save writes its shards in place, and must be as safe as one that stages them."""
+
+import os
+import shutil
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from support import in_job
+from test_save_counts import counting
+from test_save_side_effects import disk_holding, error_in, is_fixed
+from test_saved_folder import new_folder, of_all_ranks, on_rank_0
+
+from megatron_ckpt_fix.runtime.disk.presence import is_only_begun
+from megatron_ckpt_fix.runtime.disk.saves import save_at
+
+pytestmark = [pytest.mark.release, pytest.mark.job]
+SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
+
+
+def names_in(folder):
+    dist.barrier()
+    names = sorted(os.listdir(folder))
+    dist.barrier()
+    return names
+
+
+def cut_off_before_the_commit():
+    """The folder is copied when Megatron has written all that it writes."""
+    import toy
+
+    from megatron_ckpt_fix.runtime.storage.save import StagedSave
+
+    folder, copy = new_folder(), new_folder() / "iter_0000002"
+
+    def publish(save, real=StagedSave.publish):
+        on_rank_0(lambda: shutil.copytree(folder, copy))
+        real(save)
+
+    if not is_fixed():
+        return None
+    with mock.patch.object(StagedSave, "publish", publish):
+        toy.save(folder, toy.NEW)
+    on_rank_0((copy / "__7_0.distcp").touch)
+    found = [names_in(copy), toy.outcome(copy), is_only_begun(save_at(copy))]
+    dist.barrier()
+    toy.save(copy, toy.OLD)
+    return [*found, toy.outcome(copy), names_in(copy) == names_in(folder)]
+
+
+def first_saves_fail():
+    import toy
+
+    def failing(name):
+        return mock.patch(f"{SERIALIZATION}.{name}", side_effect=OSError("failed"))
+
+    if not is_fixed():  # Stock would hang.
+        return None
+    mishaps = {
+        "validation": lambda: failing("save_preprocess"),
+        "first write": lambda: disk_holding(100),
+        "shards": lambda: disk_holding(100_000),
+        "config": lambda: failing("save_config"),
+        "commit": lambda: mock.patch("os.replace", side_effect=OSError("failed")),
+    }
+    folder, found, errors = new_folder(), {}, []
+    on_rank_0((folder / "notes.txt").touch)
+    for name, mishap in mishaps.items():
+        for mode in ("sync", "async"):
+            with mishap():  # The errors are kept, and with them the saves that have failed.
+                errors.append(error_in(lambda: toy.save(folder, toy.NEW, mode)))  # noqa: B023
+            found[f"{name} {mode}"] = [all(of_all_ranks(bool(errors[-1]))), names_in(folder)]
+    toy.save(folder, toy.OLD)
+    toy.save(folder, toy.NEW)
+    return found, (folder / "metadata.json").read_text(), toy.outcome(folder)
+
+
+def a_later_save_is_loaded_too_early():
+    import toy
+
+    folder, queue = new_folder(), toy.asynchronous_saving()[0](persistent=False)
+    request = toy.begin(folder, toy.state(toy.OLD))
+    with mock.patch("logging.Logger.callHandlers") as logged:
+        toy.save(folder, toy.NEW)
+    loaded = toy.outcome(folder)
+    dist.barrier()
+    queue.schedule_async_request(request)
+    error = toy.error_of(lambda: queue.maybe_finalize_async_calls(blocking=True))
+    said = " ".join(call[0][0].getMessage() for call in logged.call_args_list)
+    return "do not load it until" in said, loaded, of_all_ranks(error), toy.outcome(folder)
+
+
+def a_framework_writes_the_config_itself():
+    import toy
+    from megatron.core.dist_checkpointing import serialization
+
+    def save_config(config, to, real=serialization.save_config):
+        real(config, aside := str(folder.parent))
+        shutil.move(f"{aside}/metadata.json", to)
+
+    folder = new_folder() / "checkpoint"
+    with mock.patch.object(serialization, "save_config", save_config):
+        toy.save(folder, toy.NEW)
+    return toy.outcome(folder), "ckpt_fix.json" in names_in(folder)
+
+
+def shards_have_a_prefix():
+    import toy
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+    folder = new_folder()
+    for version in (toy.OLD, toy.NEW):
+        strategy = TorchDistSaveShardedStrategy("torch_dist", 1, True, 2, separation_hint="w1")
+        with counting() as seen:
+            toy.save(folder, version, "async", sharded_strategy=strategy)
+    renamed = sorted(name for name in seen["renamed"] if name.endswith(".distcp"))
+    return toy.outcome(folder), of_all_ranks(renamed)
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, resiliency):
+    scratch = str(tmp_path_factory.mktemp("folders"))
+    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
+        yield jobs
+
+
+def test_it_is_refused_until_its_commit_and_the_next_save_clears_it(seen):
+    names, outcome, is_begun, *afterwards = seen["cut_off_before_the_commit"][1]
+    assert {".metadata", "__0_0.distcp", "__1_0.distcp"} <= set(names)
+    assert not {"metadata.json", "ckpt_ancestry.json"} & set(names)
+    assert outcome.startswith("refused") and "is an unfinished save" in outcome
+    assert is_begun and afterwards == ["old", True]
+
+
+def test_one_that_fails_leaves_only_the_users_files(seen):
+    found, config, outcome = seen["first_saves_fail"][1]
+    assert found == dict.fromkeys(found, [True, ["notes.txt"]])  # noqa: RUF024
+    assert len(found) == 10 and "torch_dist" in config and outcome == "new"
+
+
+def test_writing_into_a_later_save_is_never_silent(seen):
+    is_warned, loaded, errors, outcome = seen["a_later_save_is_loaded_too_early"][1]
+    assert (is_warned, loaded) == (True, "new")
+    assert all("may hold files of both" in error for error in errors)
+    assert outcome.startswith("refused")
+
+
+def test_a_config_that_is_written_in_place_is_taken_up(seen):
+    assert seen["a_framework_writes_the_config_itself"] == (["new", False], ["new", True])
+
+
+def test_each_rank_moves_its_shards_with_a_prefix_too(seen):
+    outcome, renamed = seen["shards_have_a_prefix"][1]
+    assert outcome == "new"
+    assert renamed == [[f"__{rank}_0.distcp", f"w1__{rank}_1.distcp"] for rank in (0, 1)]
