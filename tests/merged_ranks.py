@@ -1,23 +1,44 @@
-"""What rank 0 makes of the snapshots of several ranks."""
+"""What rank 0 makes of the snapshots of several ranks, which are played one after another."""
 
-from benchmarks.simulated_ranks import Ranks
+from unittest import mock
+
+import numpy
+
+from megatron_ckpt_fix.runtime import parcels
+from megatron_ckpt_fix.runtime.guard import packing
 from megatron_ckpt_fix.runtime.guard.merging import merge
-from megatron_ckpt_fix.runtime.guard.packing import pack
-from megatron_ckpt_fix.runtime.parcels import reduce_to_rank_0
 
 
-def delivered(parcels_of, size):
-    """Also gives the number of bytes in the table and in the buffer."""
-    ranks = Ranks(size)
+def delivered(snapshots):
+    """Also gives the size of the buffer. Each round of all ranks completes one more collective."""
+    results, given = [], []
 
-    def send():
-        return reduce_to_rank_0(parcels_of(ranks.rank))
+    def play(rank):
+        known = iter(results)
 
-    with ranks.installed():
-        for _ in range(2 if size > 1 else 0):
-            ranks.advance(send)
-        return ranks.play(0, send), [each.nbytes for each in ranks.results]
+        def collective(numbers):
+            if (result := next(known, None)) is None:
+                given.append(numbers)
+                raise InterruptedError
+            return result
+
+        stand_ins = {"all_reduce_sum": collective, "reduce_sum_to_rank_0": collective}
+        with (
+            mock.patch.multiple(parcels, rank=lambda: rank, size=snapshots.__len__, **stand_ins),
+            mock.patch.object(packing, "rank", lambda: rank),
+        ):
+            try:
+                return parcels.reduce_to_rank_0(packing.pack(snapshots[rank]))
+            except InterruptedError:
+                return None
+
+    for _ in range(2):
+        for rank in range(len(snapshots)):
+            play(rank)
+        results.append(numpy.sum(given, axis=0))
+        given.clear()
+    return play(0), results[1].nbytes
 
 
 def merged(snapshots):
-    return merge(delivered(lambda rank: pack(snapshots[rank]), len(snapshots))[0])
+    return merge(delivered(snapshots)[0])

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from merged_ranks import delivered, merged
 
 from megatron_ckpt_fix.runtime.disk.guard_record import checksum
-from megatron_ckpt_fix.runtime.guard.packing import pack
 from megatron_ckpt_fix.runtime.guard.snapshot import Snapshot
 
 COMPONENTS = st.sampled_from(["weights", "buffers", "first moments", "other optimizer state"])
@@ -72,7 +71,7 @@ def replica(rank, odd_rank=None):
 
 def test_a_further_replica_sends_no_name_and_no_weight():
     def sent(size, odd_rank=None):
-        return delivered(lambda rank: pack(replica(rank, odd_rank)), size)[1][1]
+        return delivered([replica(rank, odd_rank) for rank in range(size)])[1]
 
     assert sent(3) > 200 * 50
     assert sent(13) - sent(3) == 10 * 3 * 8  # Two cells and one sum.
