@@ -31,7 +31,7 @@ class Watch:
         self.path = Path(os.path.realpath(given))
         self._noted: dict[Path, tuple[int, int] | None] = {}
         self.is_sealed = False  # Whether a sidecar shows what is written in place.
-        _stamp(self.path, opening=True)
+        _renew(self.path)
 
     def note(self, names: Iterable[str]) -> None:
         """An empty name is the path itself."""
@@ -50,7 +50,7 @@ class Watch:
                 return
 
     def has_changed(self, opening_all: bool = False) -> bool:
-        _stamp(self.path, opening=True)
+        _renew(self.path)
         return Path(os.path.realpath(self._given)) != self.path or any(
             _stamp(path, opening_all or self._must_open(path)) != noted
             for path, noted in self._noted.items()
@@ -78,10 +78,15 @@ class Watch:
 
 def _stamp(path: Path, opening: bool) -> tuple[int, int] | None:
     """Not the inode or ctime, which a FUSE mount, a chmod or a hard link may change."""
+    if opening:
+        _renew(path)
     try:
-        if opening:
-            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         found = os.stat(path)
     except OSError:  # Whoever needs the file will say so.
         return None
     return found.st_size, found.st_mtime_ns
+
+
+def _renew(path: Path) -> None:
+    with contextlib.suppress(OSError):  # One that cannot be opened has not changed for that.
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))

@@ -2,9 +2,13 @@
 
 import contextvars
 import io
+import runpy
+import sys
 import zlib
+from unittest import mock
 
-from megatron_ckpt_fix.runtime.disk import index_file, remembered
+from megatron_ckpt_fix.runtime.disk import crc, index_file, remembered
+from megatron_ckpt_fix.runtime.disk.overwrites import Watch
 from megatron_ckpt_fix.runtime.paths import COMMON_KEY
 
 
@@ -30,6 +34,21 @@ def test_a_file_is_read_again_at_the_next_load_or_once_it_has_changed(tmp_path):
         assert recalled() == ("new", 5)
 
     contextvars.Context().run(work)
+
+
+def test_a_file_that_cannot_be_opened_has_not_changed(tmp_path):
+    (tmp_path / ".metadata").touch()
+    with mock.patch("os.open", side_effect=PermissionError):
+        (watch := Watch(tmp_path)).note([".metadata"])
+        assert not watch.has_changed(opening_all=True)
+        (tmp_path / ".metadata").write_text("longer")
+        assert watch.has_changed()
+
+
+def test_a_patched_tree_needs_no_zlib_ng():
+    with mock.patch.dict(sys.modules, {"zlib_ng.zlib_ng": None}):
+        assert runpy.run_path(crc.__file__)["crc32"] is zlib.crc32
+    assert crc.crc32 is not zlib.crc32 and crc.crc32(b"bytes", 7) == zlib.crc32(b"bytes", 7)
 
 
 def test_an_index_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch):
