@@ -166,6 +166,10 @@ PAST_THE_LIMITS = {
     "deep lists": (b"]" * 5000 + b"a" * 4999, "deeper than the limit of 100"),
     "a deep key": (b"})" + b"\x85" * 1_000_000 + b"Ns", "deeper than the limit"),
     "shared parts": (DOUBLED, "more values than the limit"),
+    "shared parts in a large pickle": (
+        pickle.dumps("x" * 200_000, 2)[2:-1] + DOUBLED,
+        "more values than the limit of 600,0",
+    ),
     "a huge memo": (b"Nr\xff\xff\xff\x7f", "more memory than the limit"),
     "a huge length": (b"\x8e" + (2**40).to_bytes(8, "little"), "more memory than the limit"),
     "an endless key": (b"}" + DOUBLED + b"Ns", "longer to read"),
@@ -195,6 +199,12 @@ def test_a_file_past_its_limit_is_not_read(tmp_path, name, limit):
     folder = seal(save(tmp_path / "c"))
     os.truncate(folder / name, limit + 1)
     assert f"the limit is {limit:,}" in refusal("inspect", folder)
+
+
+def test_a_pickle_past_its_limit_is_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PICKLE_BYTES", 10_000)
+    folder = save(tmp_path / "c", shared=common(text="x" * 10_000))
+    assert "the limit is 10,000" in refusal("check", folder)
 
 
 def test_a_tensor_that_repeats_its_bytes_without_end(tmp_path):

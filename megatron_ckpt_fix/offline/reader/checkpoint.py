@@ -192,7 +192,7 @@ def as_number(archive: Archive, leaf: Any) -> Any:
 
 def _parse(content: bytes, where: str) -> Contents:
     with unpickled(content, where) as (value, names):
-        return Contents(flatten(value, where), frozenset(names))
+        return Contents(flatten(value, where, limits.most_values(len(content))), frozenset(names))
 
 
 _parse_once = functools.lru_cache(maxsize=1024)(_parse)

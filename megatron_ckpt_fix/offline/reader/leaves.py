@@ -61,7 +61,7 @@ class Inline:
     content: bytes
 
 
-def flatten(value: object, where: object) -> Leaves:
+def flatten(value: object, where: object, most_values: int) -> Leaves:
     leaves: Leaves = {}
     enclosing: set[int] = set()
     spent = 0
@@ -70,8 +70,8 @@ def flatten(value: object, where: object) -> Leaves:
         nonlocal spent
         if len(path) > limits.DEPTH:
             raise PastLimit(f"{where} is nested deeper than the limit of {limits.DEPTH}")
-        if (spent := spent + 1 + len(path) // 8) > limits.VALUES:
-            raise PastLimit(f"{where} holds more values than the limit of {limits.VALUES:,}")
+        if (spent := spent + 1 + len(path) // 8) > most_values:
+            raise PastLimit(f"{where} holds more values than the limit of {most_values:,}")
         if id(value) in enclosing:
             leaves[path] = Symbol("(an object that encloses it)")
             return
