@@ -28,8 +28,8 @@ from states import MASTER, MEAN, common, flip, random, save, tensors
 from support import snapshot
 from torch.distributed.checkpoint import FileSystemReader
 
-from megatron_ckpt_fix.offline.convert import archives, shards
-from megatron_ckpt_fix.runtime.disk import guard_record, sidecar
+from megatron_ckpt_fix.offline.convert import shards
+from megatron_ckpt_fix.runtime.disk import guard_record, sidecar, zip_writer
 from megatron_ckpt_fix.runtime.disk.boxes import Box
 from megatron_ckpt_fix.runtime.disk.layout_map import Unplaced
 from megatron_ckpt_fix.runtime.paths import COMMON_KEY, TRACKER
@@ -85,7 +85,7 @@ def test_moments_of_16_bits_are_widened_as_megatron_does(tmp_path, dtype):
 
 @pytest.mark.parametrize("is_wide", [False, True], ids=["zip", "zip64"])
 def test_every_kind_of_tensor_is_carried_over(tmp_path, monkeypatch, is_wide):
-    monkeypatch.setattr(archives, "_WIDE", 100 if is_wide else archives._WIDE)
+    monkeypatch.setattr(zip_writer, "_WIDE", 100 if is_wide else zip_writer._WIDE)
     monkeypatch.setattr(shards, "_SMALLEST_FILE", 1)
     kinds = torch.float64, torch.float8_e4m3fn, torch.uint16, torch.bool, torch.complex128
     state = {str(kind): (50 * random(5, 7)).abs().to(kind) for kind in kinds}

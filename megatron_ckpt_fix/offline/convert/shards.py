@@ -11,6 +11,7 @@ import numpy
 from ...runtime.disk import sidecar
 from ...runtime.disk.boxes import Box
 from ...runtime.disk.durable import sync
+from ...runtime.disk.zip_writer import Blocks, write_archive
 from ...runtime.errors import Damaged
 from ...runtime.paths import COMMON
 from ..masters.pieces import Piece, PieceReader
@@ -19,7 +20,7 @@ from ..reader.catalogue import Item
 from ..reader.checkpoint import Checkpoint
 from ..reader.dtypes import DTYPES
 from ..workers import TASK_COST, Team
-from .archives import Blocks, tensor_pickle, write_archive
+from .archives import tensor_pickle
 from .index import Place, Places
 from .tensors import NewTensor
 
