@@ -27,15 +27,17 @@ from megatron_ckpt_fix.selftest.runner import ENVIRONMENT
 from megatron_ckpt_fix.selftest.scenarios import Scenario, Shape
 
 _SAVE, _BLOCKED, _LOAD = "save", "asynchronous save blocks", "load"
+_COPYING = "asynchronous save blocks, if stock copies as from a GPU"
 _INNER = "SAVE_AND_LOAD_PREPARED"
 
 
 def _scenario(model: str, ranks: int) -> Scenario:
     if model == "large":
         return Scenario("", "fused", shape=Shape(layers=2, hidden=1024, gated=True), dp=ranks)
-    # An expert has two halves of its first layer, and its second: 8 * 128 * 3 shards.
-    shape = Shape(layers=8, hidden=32, ffn=64, gated=True)
-    return Scenario("", "fused", shape=shape, dp=ranks, experts=True, expert_count=128)
+    # An expert has two halves of its first layer, and its second: 16 * 64 * 3 shards. As in real
+    # models, the hidden size is the longest axis, which decides how many pairs torch compares.
+    shape = Shape(layers=16, hidden=96, ffn=32, gated=True)
+    return Scenario("", "fused", shape=shape, dp=ranks, experts=True, expert_count=64)
 
 
 class _Cost(NamedTuple):
@@ -57,18 +59,21 @@ class _Meter:
 
         from megatron_ckpt_fix.selftest import cpu_device
 
-        profile = cProfile.Profile() if self.profiles and kind not in self.costs else None
+        profile = (
+            cProfile.Profile() if self.profiles and kind not in (*self.costs, _COPYING) else None
+        )
         dist.barrier()
         forget_peak()
         # The writers of an asynchronous save do not hold up training.
-        cpu_clock = time.process_time if kind == _BLOCKED else family_cpu_seconds
+        cpu_clock = time.process_time if kind in (_BLOCKED, _COPYING) else family_cpu_seconds
         with cpu_device.stepping_aside(), profile or contextlib.nullcontext():
             base, cpu, wall = resident_megabytes(), cpu_clock(), time.perf_counter()
             yield
             wall, cpu = time.perf_counter() - wall, cpu_clock() - cpu
-        before = self.costs.get(kind, _Cost(0, 0, 0))
-        peak = max(before.megabytes, peak_megabytes() - base)
-        self.costs[kind] = _Cost(before.cpu + cpu, before.wall + wall, peak)
+        for each in (kind, _COPYING) if kind == _BLOCKED else (kind,):
+            before = self.costs.get(each, _Cost(0, 0, 0))
+            peak = max(before.megabytes, peak_megabytes() - base)
+            self.costs[each] = _Cost(before.cpu + cpu, before.wall + wall, peak)
         if profile and self.profiles:
             variant = os.environ[DISABLE] or "none"
             name = f"{kind.split()[0]}-disabled-{variant}-rank{dist.get_rank()}.prof"
@@ -101,6 +106,7 @@ def _save_asynchronously(job: Any, folder: Path, meter: _Meter) -> None:
     """Training waits while the save is started, and again while it is finalized."""
     from megatron.core import dist_checkpointing
 
+    from megatron_ckpt_fix.runtime.storage.host_copies import copy_host_tensors
     from megatron_ckpt_fix.selftest import saving
 
     queue_class, choice = saving.asynchronous_saving()
@@ -111,6 +117,11 @@ def _save_asynchronously(job: Any, folder: Path, meter: _Meter) -> None:
         request = dist_checkpointing.save(
             state, str(folder), async_sharded_save=True, content_metadata=content, **choice
         )
+    # Stock copies a GPU's tensors, but some writers do not copy the stand-in's. A fix does.
+    if os.environ[DISABLE] == "all":
+        with meter.timing(_COPYING):
+            copy_host_tensors(request, state)
+    with meter.timing(_BLOCKED):
         queue.schedule_async_request(request)
     if writer := queue.async_calls[0].async_caller.process:
         writer.join()
