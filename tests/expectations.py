@@ -18,6 +18,7 @@ FIXED_UPSTREAM_SINCE = {
     "mixed-dtype-index-mismatch": "0.20.1",
     "fp32-shard-requires-grad": "0.20.1",
     "padding-flag-given-to-te": "0.17.1",
+    "placeholders-for-all-shards": "0.20.1",
 }
 FAULTY_SINCE = {
     "fully-reshardable-shifted-state": "0.15.3",
@@ -26,6 +27,7 @@ FAULTY_SINCE = {
     "uninitialised-padding": "0.15.3",
     "buckets-unmapped": "0.15.3",
     "buckets-bound-to-layout": "0.15.3",
+    "shards-searched-one-by-one": "0.15.3",
     "default-format-unsupported": "0.16.1",
     "dtype-key-rename": "0.20.1",
     "layerwise-rejects-own-state": "0.16.1",
@@ -110,6 +112,7 @@ IN_BRIDGE = {
 IN_RESILIENCY = {
     "resiliency-worker-hangs": ("0.6.0", "999"),
     "local-checkpoint-read-unchecked": ("0.6.0", "999"),
+    "shards-written-slowly": ("0.6.0", "999"),
 }
 IN_TORCH = {"fsdp2-stale-state-dict"}
 # Where a fix still edits a release although less of the fault is left, or none of it.

@@ -46,7 +46,7 @@ def cell(fix: Fix, release: str) -> str:
         return "on"
     if name in expectations.IN_TORCH:
         return "by torch"
-    if name in expectations.IN_RESILIENCY:
+    if name in expectations.IN_RESILIENCY and fix not in expectations.CORE_FIXES:
         if release not in RESILIENCY:
             return "n/a"
         has_fault = expectations.resiliency_has_fault(name, RESILIENCY[release])

@@ -1,0 +1,1 @@
+"""Quicker ways to what Megatron and torch do at a save or a load. See docs/speed.md."""
