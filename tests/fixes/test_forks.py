@@ -225,3 +225,9 @@ def test_a_fork_that_lifts_the_refusal_keeps_a_default_that_may_work(
         assert old in folder.read(path)
         folder.write(path, folder.read(path).replace(old, new))
     assert plan(BY_NAME["default-format-unsupported"], folder).state.value == expected
+
+
+def test_a_fork_that_numbers_its_parameters_later_gets_maps(megatron_root, release):
+    old, new = "self.model_param_group_index_map, self.opt_group_ranges", "_, self.opt_group_ranges"
+    expected = "pending" if has_fault("buckets-unmapped", release) else "fixed-upstream"
+    assert state("buckets-unmapped", megatron_root, OPTIMIZER, old, new) == expected

@@ -1,6 +1,22 @@
 from ...engine.fix import After, Before, Edit, Fix
 from .._places import NO_BUCKET_FORMAT, SAVE, SPLIT, distributed_optimizer
 
+
+def _noting_groups(index_map: str) -> Before:
+    return Before(
+        distributed_optimizer("__init__"),
+        anchor=f"{index_map}, self.opt_group_ranges = ...",
+        code="""
+            # From here on, the groups hold only this data-parallel rank's parameters.
+            self.group_of_every_param = {
+                param: number
+                for number, group in enumerate(self.optimizer.param_groups)
+                for param in group["params"]
+            }
+        """,
+    )
+
+
 FIX = Fix(
     name="buckets-unmapped",
     title="Save a map of the dp_reshardable buckets",
@@ -13,18 +29,8 @@ FIX = Fix(
     needs=("foreign-shard-unnoticed",),
     edits=(
         Edit.of(
-            Before(
-                distributed_optimizer("__init__"),
-                anchor="self.model_param_group_index_map, self.opt_group_ranges = ...",
-                code="""
-                    # From here on, the groups hold only this data-parallel rank's parameters.
-                    self.group_of_every_param = {
-                        param: number
-                        for number, group in enumerate(self.optimizer.param_groups)
-                        for param in group["params"]
-                    }
-                """,
-            ),
+            _noting_groups("self.model_param_group_index_map"),
+            _noting_groups("_"),  # As radixark's fork has it.
             unless=NO_BUCKET_FORMAT,
         ),
         Edit.of(
