@@ -4,6 +4,7 @@
 as verl free their weights by resizing it.
 """
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 def host_view(tensor: torch.Tensor) -> Any:
     """Copies nothing, so drop it before the storage is resized. numpy must have the dtype."""
-    dtype = numpy.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = _in_numpy(tensor.dtype)
     if not tensor.numel():
         return numpy.empty(tuple(tensor.shape), dtype)
     if not (tensor.is_cpu and tensor.untyped_storage().nbytes()):
@@ -26,3 +27,8 @@ def host_view(tensor: torch.Tensor) -> Any:
         "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
     }
     return numpy.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=tensor))
+
+
+@functools.cache
+def _in_numpy(dtype: torch.dtype) -> Any:
+    return numpy.dtype(str(dtype).removeprefix("torch."))

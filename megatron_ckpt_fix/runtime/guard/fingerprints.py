@@ -42,6 +42,13 @@ def is_readable(tensor: Any) -> bool:
     )
 
 
+def bits_of(tensor: torch.Tensor | None) -> Any:
+    """Its elements as integers, in row order."""
+    if tensor is None or not tensor.numel():
+        return ()
+    return _on_device(tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()]))
+
+
 class Sums:
     """Collects sums without waiting for a device. Drop it afterwards: it caches weights there."""
 
@@ -51,10 +58,13 @@ class Sums:
 
     def add(self, key: Any, tensor: torch.Tensor | None, box: Box, start: int = 0) -> None:
         """The tensor holds the box's elements in row order, from `start` on. None is zeros."""
+        self.add_bits(key, bits_of(tensor), box, start)
+
+    def add_bits(self, key: Any, bits: Any, box: Box, start: int) -> None:
+        """Takes a run of what `bits_of` gives."""
         terms = self._terms.setdefault(key, [])
-        if tensor is None or not tensor.numel():
+        if not len(bits):
             return
-        bits = _on_device(tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()]))
         box = box if box.shape else Box.all_of((1,))
         device = None if isinstance(bits, numpy.ndarray) else bits.device
         at = 0

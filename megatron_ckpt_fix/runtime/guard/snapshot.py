@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .. import components, optimizer_view
 from ..collectives import rank, size
 from ..garbage import collector_paused
-from .fingerprints import Box, Sums, is_readable
+from .fingerprints import Box, Sums, bits_of, is_readable
 from .optimizer_state import ParameterState, parameter_states
 from .packing import PlainSnapshot
 from .placement import Piece
@@ -203,13 +203,13 @@ class Snapshot:
         if tensor is not None and not is_readable(tensor):
             self._unread.update((component, piece.name) for piece in pieces)
             return
-        flat = None if tensor is None else tensor.detach().reshape(-1)
+        bits = bits_of(tensor)
+        dtype = "" if tensor is None else str(tensor.dtype).removeprefix("torch.")
         for piece in pieces:
             first = max(start, piece.start)
-            run = None if flat is None else flat[first - start : max(piece.stop - start, 0)]
+            run = bits[first - start : max(piece.stop - start, 0)]
             key = component, piece.name, piece.box.offset if by_offset else (), holder
-            self._sums.add(key, run, piece.box, first - piece.start)
-            dtype = "" if flat is None else str(flat.dtype).removeprefix("torch.")
+            self._sums.add_bits(key, run, piece.box, first - piece.start)
             shape = "x".join(map(str, piece.box.whole)) if is_placed else "local"
             self._kinds[component, piece.name] = f"{shape} {dtype}"
 
