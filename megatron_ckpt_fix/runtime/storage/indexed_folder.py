@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from ..disk.index import check_chunks, check_files, check_index, file_sizes
 from ..disk.index_file import Content
 from ..disk.torch_zip import Archive
 from ..errors import CheckpointFixError, Damaged, PerhapsNewer, typed_like
+from ..garbage import collector_paused
 from ..paths import COMMON, INDEX
 from .safe_pickle.unpickling import Unpickler
 
@@ -41,7 +41,7 @@ class IndexedFolder(CheckedFolder):
         if index is None:
             if self.cache_index:
                 _last_parsed.clear()
-            with _collector_paused():
+            with collector_paused():
                 index = _parse_index(content, self.folder / INDEX, bool(self.sidecar))
             if self.cache_index:
                 _last_parsed[key] = index
@@ -91,18 +91,6 @@ class IndexedFolder(CheckedFolder):
         if self.sidecar:
             self.sidecar.check_crc(INDEX, content.summary.size, content.summary.crc)
         return content
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """It would search the index for cycles again and again as that grows, and find none."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _parse_index(content: Content, path: Path, is_verified: bool) -> Any:
