@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import scale_load
 import torch
 from simulated_ranks import Costs, forked, simulate
 from torch.distributed.checkpoint import metadata
@@ -154,6 +155,9 @@ def main() -> None:
             job = Job(ranks, given.stages, Path(root))
             print(_row("A first save", ranks, simulate(ranks, job.save)), flush=True)
             print(_row("The guard at a load", ranks, simulate(ranks, job.first_step)), flush=True)
+            for label, (seconds, megabytes) in scale_load.measure(ranks, Path(root)).items():
+                cell = f"{seconds:+.2f} s, {megabytes:+.0f} MB"
+                print(f"| The {label} | {ranks:,} | {cell} | {cell} | |", flush=True)
 
 
 if __name__ == "__main__":

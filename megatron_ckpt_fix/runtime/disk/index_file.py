@@ -12,6 +12,7 @@ from . import remembered
 from .crc import crc32
 
 _BLOCK = 32 << 20  # From this size on, malloc gives what is freed back to the system.
+_PASSING_BLOCK = 1 << 20  # For bytes that are not kept.
 _COMMON = COMMON_KEY.encode()
 
 
@@ -42,7 +43,7 @@ class Content(io.RawIOBase):
         return count
 
     def _kept(self, file: BinaryIO) -> Iterator[bytes]:
-        for block in _blocks_of(file):
+        for block in _blocks_of(file, _BLOCK):
             self._blocks.append(memoryview(block))
             yield block
 
@@ -52,13 +53,13 @@ def summary(path: Path) -> Summary:
 
     def read() -> Summary:
         with open(path, "rb", buffering=0) as file:
-            return _summed(_blocks_of(file))
+            return _summed(_blocks_of(file, _PASSING_BLOCK))
 
     return remembered.recall(path, read)
 
 
-def _blocks_of(file: BinaryIO) -> Iterator[bytes]:
-    return iter(functools.partial(file.read, _BLOCK), b"")
+def _blocks_of(file: BinaryIO, size: int) -> Iterator[bytes]:
+    return iter(functools.partial(file.read, size), b"")
 
 
 def _summed(blocks: Iterable[bytes]) -> Summary:
