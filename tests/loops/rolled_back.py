@@ -10,7 +10,7 @@ class RolledBack:
 
     @pytest.mark.full("it needs a run of its own")
     def test_a_run_that_was_rolled_back_goes_on_exactly(self, loop):
-        run = copy(loop, "plain", "rolled-back")
+        run = copy(loop, "plain", "after-rollback")
         assert report("rollback", run)["outcome"] == "unchanged"
         assert report("check", run, "--all")["findings"] == []
         flipping(SIXTH)(run)
@@ -18,4 +18,4 @@ class RolledBack:
         assert shown["parent"] == str(run / THIRD) and shown["consumed_samples"] > 0
         found = report("rollback", run)
         assert (found["iteration"], found["steps_lost"], found["ancestry_known"]) == (3, 3, True)
-        assert loop.is_exact(loop.run("rolled-back", load=run), "plain", 4)
+        assert loop.is_exact(loop.run("after-rollback", load=run), "plain", 4)
