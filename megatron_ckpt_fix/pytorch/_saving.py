@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
+from .._activation import is_enabled
 from ..runtime import collectives, report
 from ..runtime.disk import first_save, pytorch_format
 from ..runtime.disk.journal import finish_interrupted_save, remove_outdated
@@ -26,6 +27,7 @@ from ..runtime.storage.leftovers import discarding_on_error
 from ..runtime.storage.provenance import record_in
 from ..runtime.storage.save import StagedSave
 from ..runtime.storage.sealing import seal_files
+from ..runtime.storage.speed.direct_writes import DirectWriter
 from ..runtime.storage.unknown_names import warn_of_untrusted_state
 from ..runtime.storage.written_index import watch_index
 from ..runtime.trees import leaves
@@ -203,7 +205,8 @@ def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], stat
     }
     for name, kind, tensor in _optimizers.large_tensors(state) if state else ():
         items[pytorch_format.state_key(name, kind)] = tensor
-    writer = FileSystemWriter(folder, sync_files=False)  # The commit syncs.
+    kind = DirectWriter if is_enabled("shards-written-slowly") else FileSystemWriter
+    writer = kind(folder, sync_files=False)  # The commit syncs.
     watch_index(writer)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
