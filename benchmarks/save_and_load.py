@@ -69,6 +69,7 @@ class _Meter:
         with cpu_device.stepping_aside(), profile or contextlib.nullcontext():
             base, cpu, wall = resident_megabytes(), cpu_clock(), time.perf_counter()
             yield
+            _let_due_collection_run()
             wall, cpu = time.perf_counter() - wall, cpu_clock() - cpu
         for each in (kind, _COPYING) if kind == _BLOCKED else (kind,):
             before = self.costs.get(each, _Cost(0, 0, 0))
@@ -78,6 +79,11 @@ class _Meter:
             variant = os.environ[DISABLE] or "none"
             name = f"{kind.split()[0]}-disabled-{variant}-rank{dist.get_rank()}.prof"
             profile.dump_stats(self.profiles / name)
+
+
+def _let_due_collection_run() -> None:
+    """One that a fix has postponed counts too. Python starts it when enough objects are new."""
+    _new: list[list[None]] = [[] for _ in range(2 * gc.get_threshold()[0])]
 
 
 def _save(

@@ -8,6 +8,7 @@ from . import (
     checkpoint_read_unchecked,
     chunks_compared_in_pairs,
     ckpt_step_overruled,
+    collector_searches_whole_job,
     failed_load_exits_zero,
     failed_writer_hangs,
     foreign_shard_unnoticed,
@@ -65,4 +66,5 @@ FIXES = (
     chunks_compared_in_pairs.FIX,
     gated_weights_copied.FIX,
     shards_searched_one_by_one.FIX,
+    collector_searches_whole_job.FIX,
 )

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import io
 import pickle
 import sys
+import traceback
 from unittest import mock
 
 import pytest
@@ -207,6 +209,29 @@ def under_replaced_checks():
     return found
 
 
+def collections_by_generation():
+    """With a collector that is eager, and finds nothing that is old."""
+    from megatron.core import dist_checkpointing
+
+    def note(phase, info):
+        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        if phase == "start" and "mcore_to_pyt_state_dict" in callers:
+            found[step].add(info["generation"])
+
+    folder, found = str(new_folder()), {"save": set(), "load": set()}
+    gc.callbacks.append(note)
+    for step in found:
+        state = slices()
+        gc.freeze()
+        gc.collect()
+        gc.set_threshold(20, 1, 1)
+        getattr(dist_checkpointing, step)(state, folder)
+    after = [gc.get_threshold()]
+    with contextlib.suppress(TypeError):
+        dist_checkpointing.save(None, folder, content_metadata={})
+    return [sorted(each) for each in found.values()], [*after, gc.get_threshold()]
+
+
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, resiliency):
     scratch = str(tmp_path_factory.mktemp("folders"))
@@ -279,6 +304,12 @@ def test_a_shard_is_found_without_a_search(seen, release):
         pytest.skip("this release leaves the search to torch")
     own = SHARDS // 2
     assert seen["shards_looked_at"] == (own * (own + 1) // 2, 2 * own)
+
+
+def test_no_full_collection_runs_during_a_save_or_a_load(seen):
+    (stock, _), (fixed, thresholds) = seen["collections_by_generation"]
+    assert (stock, fixed) == ([[0, 1, 2]] * 2, [[0, 1]] * 2)
+    assert thresholds == [[20, 1, 1]] * 2  # After a success, and after a failure.
 
 
 def test_a_frameworks_replacement_sees_all_that_it_sees_on_stock(seen, release):
