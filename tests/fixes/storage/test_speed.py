@@ -210,12 +210,12 @@ def under_replaced_checks():
 
 
 def collections_by_generation():
-    """With a collector that is eager, and finds nothing that is old."""
+    """With a collector that is eager, and has few old objects to go by."""
     from megatron.core import dist_checkpointing
 
     def note(phase, info):
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-        if phase == "start" and "mcore_to_pyt_state_dict" in callers:
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        if phase == "start" and "megatron.core.dist_checkpointing.strategies.torch" in callers:
             found[step].add(info["generation"])
 
     folder, found = str(new_folder()), {"save": set(), "load": set()}
