@@ -14,6 +14,7 @@ import torch.distributed as dist
 from .errors import CheckpointFixError, typed_like
 
 _Value = TypeVar("_Value")
+_MOST_AT_ONCE = 8 << 20  # Numbers, and so 64 MiB of a GPU's memory.
 
 
 def rank() -> int:
@@ -57,12 +58,16 @@ def all_reduce_sum(numbers: Any, group: Any = None) -> Any:
 
 
 def reduce_sum_to_rank_0(numbers: Any) -> Any:
-    """Likewise, but the other ranks get None."""
+    """Likewise for a flat array, but the other ranks get None."""
     if size() == 1:
         return numbers
-    totals = _for_collective(numbers)
-    dist.reduce(totals, dst=0)
-    return totals.cpu().numpy() if rank() == 0 else None
+    for start in range(0, len(numbers), _MOST_AT_ONCE):
+        part = numbers[start : start + _MOST_AT_ONCE]
+        totals = _for_collective(part)
+        dist.reduce(totals, dst=0)
+        if rank() == 0:
+            part[:] = totals.cpu().numpy()
+    return numbers if rank() == 0 else None
 
 
 @contextlib.contextmanager

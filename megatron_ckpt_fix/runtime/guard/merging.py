@@ -13,7 +13,7 @@ import numpy
 from ..disk.guard_record import Record, checksum
 from ..parcels import Delivery, Parcel
 from . import same_run
-from .packing import CELL, MOSTLY_SHARED, OF_EACH_RANK, Packed, Row
+from .packing import CELL, MOSTLY_SHARED, OF_EACH_RANK, Packed, Row, of_rank
 
 _Copy = tuple[list[int], int]  # The ranks that each hold it, and its sum.
 
@@ -142,9 +142,13 @@ def _by_holder(copies: list[_Copy]) -> list[int]:
 def _facts(packed: Packed, sheets: _Sheets) -> list[list[Any]]:
     facts: dict[tuple[str, str], set[str]] = {}
     for sheet in sheets.of(packed.fact_columns, packed.facts):
-        names = [facts.setdefault(fact, set()) for fact in sheet.columns]
-        for found, row in sheet._replace(columns=names).cells(sheet.overlaid()[0]):
-            found.add(row[0])
+        columns = [(facts.setdefault(fact, set()), is_own) for fact, is_own in sheet.columns]
+        sheet = sheet._replace(columns=columns)
+        has_own = any(is_own for _, is_own in columns)
+        filled = [(each.label, ranks) for each, ranks in sheet.filled] if has_own else []
+        for cells, ranks in filled or [(sheet.overlaid()[0], [])]:
+            for (names, is_own), row in sheet.cells(cells):
+                names.update([of_rank(row[0], rank) for rank in ranks] if is_own else row[:1])
     return [[kind, json.loads(text), sorted(names)] for (kind, text), names in facts.items()]
 
 

@@ -62,6 +62,11 @@ class Packed(NamedTuple):
     facts: Any
 
 
+def of_rank(name: str, number: int) -> str:
+    """The name of a parameter whose place in the whole model is unknown."""
+    return f"{name} (rank {number})"
+
+
 @collector_paused()
 def pack(snapshot: PlainSnapshot) -> Packed:
     copies: dict[str, list[_Entry]] = {components.WEIGHTS: [], components.BUFFERS: [], "": []}
@@ -78,11 +83,11 @@ def pack(snapshot: PlainSnapshot) -> Packed:
         else:
             shares.append(((component, dtype, holder), row, value))
     named = {row[0]: row for row in rows}
-    facts = [
-        (fact, named.get(name, (name, (), "")), 0)
-        for fact, names in snapshot["facts"].items()
-        for name in names
-    ]
+    facts: list[_Entry] = []
+    for fact, labels in snapshot["facts"].items():
+        for label in labels:  # Without the rank, so that its replicas send the same.
+            name = label.removesuffix(of_rank("", own))
+            facts.append(((fact, name != label), named.get(name, (name, (), "")), 0))
     names = Parcel.of(list(rows))
     parcels = [names, _fields(snapshot, MOSTLY_SHARED), _fields(snapshot, OF_EACH_RANK)]
     for entries in copies.values():

@@ -14,7 +14,7 @@ from ..collectives import rank, size
 from ..garbage import collector_paused
 from .fingerprints import Box, Sums, bits_of, is_readable
 from .optimizer_state import ParameterState, parameter_states
-from .packing import PlainSnapshot
+from .packing import PlainSnapshot, of_rank
 from .placement import Piece
 
 _COORDINATES = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "context")
@@ -188,7 +188,7 @@ class Snapshot:
         """A name that does not depend on the layout, or else one that is this rank's alone."""
         if name in self._places:
             return self._places[name][0].name
-        return f"{name} (rank {rank()})" if size() > 1 else name
+        return of_rank(name, rank()) if size() > 1 else name
 
     def _add(
         self,

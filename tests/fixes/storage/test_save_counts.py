@@ -13,6 +13,9 @@ from expectations import at_least
 from support import in_job
 from test_saved_folder import new_folder, of_all_ranks, on_rank_0
 
+from megatron_ckpt_fix.runtime import collectives
+from megatron_ckpt_fix.runtime.parcels import Parcel, reduce_to_rank_0
+
 pytestmark = [pytest.mark.release, pytest.mark.job]
 GATHERS = "gather", "gather_object", "scatter", "scatter_object_list", "send", "isend"
 COLLECTIVES = (
@@ -87,6 +90,15 @@ def first_steps():
     return found
 
 
+def parcels_in_several_reduces():
+    parcel = Parcel(b"the same on both ranks", [dist.get_rank() + 1, 2**63] * 4)
+    with mock.patch.object(collectives, "_MOST_AT_ONCE", 3), counting() as seen:
+        deliveries = reduce_to_rank_0([parcel, Parcel.of(dist.get_rank())])
+    if deliveries:
+        (summed,), each = deliveries[0].parcels, deliveries[1].value_of_each_rank()
+        return summed.label.decode(), summed.numbers.tolist(), each, seen["collectives"]["reduce"]
+
+
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, resiliency, transformer_engine):
     scratch = str(tmp_path_factory.mktemp("folders"))
@@ -134,3 +146,8 @@ def test_the_guard_never_gathers_and_sends_nothing_without_a_record(seen):
         "with a record": {"all_reduce": 2, "reduce": 1, "broadcast_object_list": 1},
         "without": {"all_reduce": 1, "broadcast_object_list": 1},
     }
+
+
+def test_a_large_buffer_goes_through_the_device_in_parts(seen):
+    *delivered, reduces = seen["parcels_in_several_reduces"][1]
+    assert delivered == ["the same on both ranks", [3, 0] * 4, [0, 1]] and reduces == 5

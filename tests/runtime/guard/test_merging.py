@@ -31,7 +31,11 @@ def jobs(draw):
         drawn.append(draw(st.sampled_from(drawn) | fresh if drawn else fresh))
         sums = {(*key, rank if at is None else at): v for (*key, at), v in drawn[-1].items()}
         kind = draw(st.sampled_from(["8 float32", "8 ", "local float32"]))
-        facts = draw(st.dictionaries(FACTS, st.lists(NAMES | st.just(""), min_size=1)))
+        facts = draw(
+            st.dictionaries(
+                FACTS, st.lists(NAMES | st.sampled_from(["", f"a (rank {rank})"]), min_size=1)
+            )
+        )
         snapshots.append(snapshot(sums, {key[:2]: kind for key in sums}, facts=facts))
     return snapshots
 
@@ -76,6 +80,14 @@ def test_a_further_replica_sends_no_name_and_no_weight():
     assert sent(3) > 200 * 50
     assert sent(13) - sent(3) == 10 * 3 * 8  # Two cells and one sum.
     assert sent(13, odd_rank=5) - sent(13) == 200 * 2 * 8  # Its sums, without their names.
+
+
+def test_replicas_share_the_names_that_are_recorded_for_each_rank():
+    def sent(size):
+        names = [[f"weight {number} (rank {rank})" for number in range(50)] for rank in range(size)]
+        return delivered([snapshot({}, {}, facts={("steps", "{}"): each}) for each in names])[1]
+
+    assert sent(9) == sent(2)
 
 
 def test_one_odd_replica_is_noticed():
