@@ -128,6 +128,13 @@ def test_each_patch_file_can_be_left_out_with_those_that_need_it(
         assert snapshot(root / "megatron") == snapshot(wanted / "megatron"), left_out
 
 
+@pytest.mark.parametrize("last", ["save-overwrites-in-place", "failed-writer-hangs"])
+def test_a_fix_that_comes_last_spoils_no_others_lines(last, stock, tmp_path):
+    root = patched_copy(stock, tmp_path / "tree", [name for name in NAMES if name != last])
+    (root / ".megatron-ckpt-fix.json").unlink()  # As in a tree from the patch files.
+    assert command("patch", root).returncode == command("patch", root, "--check").returncode == 0
+
+
 @pytest.mark.job
 def test_without_each_fix_and_its_dependants_the_rest_imports(
     series, stock, tmp_path, caplog, is_sample

@@ -78,10 +78,17 @@ def _making(*codes: str) -> tuple[Before, ...]:
     )
 
 
+def _outermost(statement: str, *contexts: str) -> list[str]:
+    """`failed-writer-hangs` may have put it into a block, which a further line would spoil."""
+    return [*(_block(f"with {context}:", statement) for context in contexts), statement]
+
+
 def _watching(what: str, kind: type[After | Before], place: Place, anchor: str) -> Edit:
     """Where the statement is not found, the commit reads the index from its file."""
-    change = kind(place, anchor, f"watch_{what}(writer)", (f"storage.written_index.watch_{what}",))
-    return Edit.of(change, unless=Marker(place, anchor, absent=True))
+    code, uses = f"watch_{what}(writer)", (f"storage.written_index.watch_{what}",)
+    anchors = _outermost(anchor, "index_failing_together(writer)")
+    changes = (kind(place, each, code, uses) for each in anchors)
+    return Edit.of(*changes, unless=Marker(place, anchor, absent=True))
 
 
 def _discarding(place: Place, statement: str, *unless: Marker) -> Edit:
@@ -112,7 +119,11 @@ FIX = Fix(
             former=_making(_BEGIN_AT_ONCE),
         ),
         Edit.of(
-            *(Before(SAVE, anchor, _BEGIN) for anchor in (*COMMON_WRITES, COMMON_AS_SHARD)),
+            *(
+                Before(SAVE, anchor, _BEGIN)
+                for write in (*COMMON_WRITES, COMMON_AS_SHARD)
+                for anchor in _outermost(write, AT_ONCE, BY_THE_COMMIT)
+            ),
             After(SAVE, SPLIT, _BEGIN),
         ),
         Edit.of(
