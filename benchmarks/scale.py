@@ -24,6 +24,7 @@ import torch
 from simulated_ranks import Costs, forked, simulate
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_ckpt_fix.runtime import components, log
 from megatron_ckpt_fix.runtime.guard import announcing, saving
@@ -55,7 +56,8 @@ class Job:
     def save(self, rank: int) -> Callable[[], None]:
         """The lines that the fixes add to Megatron's `save`, around a stand-in for its writer."""
         snapshot, strategy = self._snapshot(rank), SimpleNamespace(backend="torch_dist")
-        index = self._made_up_index() if rank == 0 else None
+        index = self._made_up_index() if rank == 0 else metadata.Metadata({}, storage_data={})
+        results = [[WriteResult(item, 0, place) for item, place in index.storage_data.items()]]
 
         def run() -> None:
             staged = StagedSave.announce(self._folder, strategy)
@@ -67,7 +69,7 @@ class Job:
             if rank == 0:
                 writer = type("Writer", (), {"path": folder, "finish": lambda *_: None})()
                 watch_index(writer)
-                writer.finish(index, [])
+                writer.finish(index, results)
                 os.link(self._root / INDEX, folder / INDEX)
                 Path(staging_of(folder), CONFIG).write_text("{}")
             seal(folder, strategy.backend)

@@ -133,4 +133,4 @@ class _Job:
             for place, parcel in zip(places, each, strict=True):
                 place.put(parcel, buffer)
         self._results += table, buffer.view(numpy.int64)
-        return *self._results[-2:], self._measure(self._size - 1)
+        return table, self._results[-1], self._measure(self._size - 1)

@@ -205,8 +205,8 @@ def _write_shards(folder: Path, job: Job, weights: dict[str, torch.Tensor], stat
     }
     for name, kind, tensor in _optimizers.large_tensors(state) if state else ():
         items[pytorch_format.state_key(name, kind)] = tensor
-    kind = DirectWriter if is_enabled("shards-written-slowly") else FileSystemWriter
-    writer = kind(folder, sync_files=False)  # The commit syncs.
+    writer_class = DirectWriter if is_enabled("shards-written-slowly") else FileSystemWriter
+    writer = writer_class(folder, sync_files=False)  # The commit syncs.
     watch_index(writer)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

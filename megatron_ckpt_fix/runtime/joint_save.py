@@ -84,7 +84,8 @@ class JointSave:
         self.ending, self.shares_ending = Ending(), shares_ending
         self.separation_hint = ""  # The writer puts it before the names of some shards.
         self.written: list[str] = []  # The files that this rank has added beside its shards.
-        self.index: Any = None  # On rank 0, as the writer has stored it.
+        self.listed: Any = None  # On rank 0: what the writer has made the index of.
+        self.when_over: Callable[[], object] = lambda: None  # Also if it has failed.
         self.ends: dict[str, int] | None = None  # Of this rank's shards, as the writer has them.
         self._questions: list[tuple[int, Answer]] = []
         self._waiting: list[Callable[[AnyPath], None]] = []

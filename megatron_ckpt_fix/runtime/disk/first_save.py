@@ -1,16 +1,13 @@
 """A first save writes its shards in place. Until its commit, a staging folder marks them."""
 
-import re
 from collections.abc import Collection
 
 from ..paths import COMMON, CONFIG, FIRST_STAGING, INDEX, MANIFEST, SHARD, STAGING, is_sidecar
 
-_OF_A_RANK = re.compile(r"rank\d+\.pt")  # As `megatron_ckpt_fix.pytorch` has them.
-
 
 def is_written_in_place(name: str) -> bool:
     is_shared = name in (COMMON, INDEX, f"{INDEX}.tmp") or is_sidecar(name)
-    return is_shared or bool(SHARD.search(name) or _OF_A_RANK.fullmatch(name))
+    return is_shared or bool(SHARD.search(name))
 
 
 def is_unused(names: Collection[str]) -> bool:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ..paths import COMMON, INDEX, SHARD, SIDECAR, STAGING, AnyPath, is_local
-from . import index_file
+from . import first_save, index_file
 
 
 def holds_common_state(checkpoint: AnyPath) -> bool:
@@ -17,7 +17,7 @@ def was_begun(folder: Path) -> bool:
     names = names_in_folder(folder)
     if any(name.startswith("mp_rank_") for name in names):  # The loops load the legacy format.
         return False
-    if COMMON in names or SIDECAR in names:
+    if COMMON in names or SIDECAR in names or first_save.is_uncommitted(names):
         return True
     if INDEX in names:  # torch's own formats have no metadata.json.
         return holds_common_state(folder)

@@ -1,7 +1,7 @@
 """Each rank's random streams as a shard of its own in a `torch_dist` checkpoint.
 
-The shards have the key of the loop's entry, in a grid of one axis. Stock compares only keys, so
-it sees nothing new, however strict the load. A note in the common state says that they are there.
+The shards have the key of the loop's entry, in a grid of one axis. A strict load on stock compares
+only keys, so it finds none left over. A note in the common state says that they are there.
 """
 
 import copy

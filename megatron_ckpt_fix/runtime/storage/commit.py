@@ -7,17 +7,16 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import kinds
 from ..collectives import all_reduce_flags, rank
 from ..disk import first_save, journal
 from ..disk.durable import sync
 from ..disk.journal import Journal
 from ..errors import Damaged
 from ..joint_save import JointSave
-from ..log import log_warning
 from ..parcels import Delivery, Parcel
 from ..paths import CONFIG, SHARD
-from .leftovers import clear_leftovers
+from .leftovers import clear_leftovers, remove_files
+from .overtaking import Overtaker
 from .provenance import copy_to_head
 from .shard_owners import own_shards
 from .staging import Chooser
@@ -51,6 +50,7 @@ class Commit:
         self._is_first = Path(joint.folder) != staging
         self._written = self._folder if self._is_first else staging
         self._number, self._is_superseded = next(_numbers), False
+        self._overtaker: Overtaker | None = None
         self._journal = Journal(staging.name, [])
         self._reported: dict[str, int] = {}  # On rank 0: the size of each file that a rank has.
 
@@ -65,13 +65,14 @@ class Commit:
             own = [*own_shards(self._written, self._joint.separation_hint), *self._joint.written]
             self._make_ready(self._written, own)
             sizes = {name: os.stat(self._written / name).st_size for name in own}
-            if self._is_first and rank() == 0 and not (self.staging / CONFIG).exists():
+            is_ours = self._is_first and rank() == 0 and not self._is_superseded
+            if is_ours and not (self.staging / CONFIG).exists():
                 # A framework's own `save_config` has written it in place.
                 os.replace(self._folder / CONFIG, self.staging / CONFIG)
         shards = {name: size for name, size in sizes.items() if size and SHARD.search(name)}
         report = _Report(sizes, os.path.isdir(self.staging), shards == self._joint.ends)
         ending.send([Parcel.of(tuple(report))], self._decide)
-        if ending.finish(afterwards=self._clear_leftovers):
+        if ending.finish(afterwards=self._clear_up):
             is_left = False
             for name in sizes:
                 try:
@@ -89,7 +90,8 @@ class Commit:
             self._chooser.tell_of_own_disks()
         with as_write_failure(self._chooser.explain):
             if self._is_superseded:
-                self._give_way()
+                if self._overtaker:
+                    self._overtaker.require_untouched()
                 return False
             if self._has_index and not all(each.is_complete for each in reports):
                 self._require_complete()
@@ -105,13 +107,13 @@ class Commit:
         older = [each for each in rivals if each._number < self._number]
         for each in older:
             each._is_superseded = True
-        if is_waiting := any(each._is_first for each in older):
-            log_warning(
-                f"an earlier asynchronous save to {self._folder} has not been finalised. This "
-                "save is complete, but do not load it until that one has ended",
-                kinds.STORAGE,
+        first = next((each for each in older if each._is_first), None)
+        if first:
+            overtaker = first._overtaker = Overtaker(
+                self._chooser.folder, self._folder, self._journal
             )
-        return not is_waiting
+            first._joint.when_over = weakref.finalize(first, overtaker.move_into_place)
+        return not first
 
     def _write_journal(self) -> None:
         staged = set(os.listdir(self.staging))
@@ -134,26 +136,18 @@ class Commit:
             self._chooser.old_files.pass_on_permissions(folder, names)
 
     def _require_complete(self) -> None:
-        index, self._joint.index = self._joint.index, None
+        listed, self._joint.listed = self._joint.listed, None
         try:
-            check_complete(index, self._written, self._reported)
+            check_complete(listed, self._written, self._reported)
         except Damaged as error:
             raise OSError(
                 f"a writer failed, so {self._folder} is left as it was. The log above may have "
                 f"the cause, such as a full disk. The failure showed here: {error}"
             ) from None
 
-    def _give_way(self) -> None:
-        """To a later save into the same folder, which has been committed meanwhile."""
-        if not self._is_first:
-            return
-        if not (later := journal.read_journal(self._folder)):
-            raise OSError(
-                "a later save to it was loaded while this one was still being written, so the "
-                "folder may hold files of both. Save again"
-            )
-        journal.move(self._folder, later)
-        copy_to_head(self._chooser.folder)
-
-    def _clear_leftovers(self) -> None:
+    def _clear_up(self) -> None:
+        """On rank 0, however the save has ended."""
+        self._joint.when_over()
+        if self._is_first and not os.path.lexists(self._folder / CONFIG):
+            remove_files(self._folder, self._reported)
         clear_leftovers(self._folder, staging_in_use())  # Ours too, unless the journal needs it.

@@ -24,10 +24,11 @@ def discarding_on_error(folder: AnyPath) -> Iterator[None]:
         save = None if joint_save.withdraw() else joint_save.writing_to(folder)
         if save and save.staging and not save.ending.is_holding:  # Else the commit clears up.
             save.close()
+            save.when_over()
             # Each rank its own, since the launcher may end rank 0 as soon as another has exited.
             written = Path(save.folder)
             if written == save.staging or not os.path.lexists(written / CONFIG):
-                _remove_files(written, own_shards(written, save.separation_hint))
+                remove_files(written, [*own_shards(written, save.separation_hint), *save.written])
             if rank() == 0:
                 _remove(save.staging)
         raise
@@ -49,11 +50,11 @@ def _remove(staging: Path) -> None:
     if staging.name.startswith(FIRST_STAGING):
         with contextlib.suppress(OSError):
             if first_save.is_uncommitted(names := os.listdir(staging.parent)):
-                _remove_files(staging.parent, filter(first_save.is_written_in_place, names))
+                remove_files(staging.parent, filter(first_save.is_written_in_place, names))
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _remove_files(folder: Path, names: Iterable[str]) -> None:
+def remove_files(folder: Path, names: Iterable[str]) -> None:
     for name in names:
         with contextlib.suppress(OSError):
             (folder / name).unlink()

@@ -1,6 +1,7 @@
 """Saves in such a way that the old checkpoint stays whole until the new one is."""
 
 import contextlib
+import functools
 import os
 import shutil
 import weakref
@@ -64,7 +65,9 @@ class StagedSave:
         """Gives `folder`. A second call does nothing more."""
         if self._has_to_begin:
             self._has_to_begin = False
-            chooser = Chooser(Path(self._checkpoint), self._or_in_place, self._explain)
+            # Not a method: in a cycle, a save that is dropped would seem to be under way.
+            explain = functools.partial(_explain, self._checkpoint, self._or_in_place)
+            chooser = Chooser(Path(self._checkpoint), self._or_in_place, explain)
             found, answer = chooser.all_reduce_destination(self._joint, staging_in_use())
             if found.staging:
                 self._open(found.staging, found.is_first, chooser)
@@ -95,9 +98,10 @@ class StagedSave:
         if rank() == 0 and not is_first:  # For a refusal between the steps that clear up.
             weakref.finalize(self, _remove_if_unused, staging, os.getpid()).atexit = False
 
-    def _explain(self, problem: str) -> str:
-        text = f"cannot save to {self._checkpoint}: {problem}"
-        return f"{text}. {_AS_STOCK}" if self._or_in_place else text
+
+def _explain(checkpoint: Any, or_in_place: bool, problem: str) -> str:
+    text = f"cannot save to {checkpoint}: {problem}"
+    return f"{text}. {_AS_STOCK}" if or_in_place else text
 
 
 def _remove_if_unused(folder: Path, process: int) -> None:

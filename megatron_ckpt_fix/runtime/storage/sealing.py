@@ -49,7 +49,8 @@ def seal_files(folder: Path, others: list[Path], attached: dict[str, bytes] | No
     def write(deliveries: list[Delivery]) -> None:
         files = {k: v for part in deliveries[0].distinct_values() for k, v in part.items()}
         seen = set(os.listdir(folder))
-        if files.keys() <= seen.union(os.listdir(config_folder)):  # Else ranks have own disks.
+        unlisted = files.keys() - seen.union(os.listdir(config_folder))  # A mount may cache that.
+        if all((folder / name).exists() for name in unlisted):  # Else ranks have their own disks.
             rest = (n for n in seen - files.keys() if n in (INDEX, COMMON) or SHARD.search(n))
             sidecar.write(config_folder, files | _described(folder / name for name in sorted(rest)))
 

@@ -1,7 +1,9 @@
 """A first save writes its shards in place, and must be as safe as one that stages them."""
 
+import dataclasses
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,6 +18,7 @@ from megatron_ckpt_fix.runtime.disk.saves import save_at
 
 pytestmark = [pytest.mark.release, pytest.mark.job]
 SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
+CONFIG = f"{SERIALIZATION}.save_config"
 
 
 def names_in(folder):
@@ -42,6 +45,7 @@ def cut_off_before_the_commit():
     with mock.patch.object(StagedSave, "publish", publish):
         toy.save(folder, toy.NEW)
     on_rank_0((copy / "__7_0.distcp").touch)
+    on_rank_0(lambda: [(each / "rank0.pt").touch() for each in (folder, copy)])  # The user's.
     found = [names_in(copy), toy.outcome(copy), is_only_begun(save_at(copy))]
     dist.barrier()
     toy.save(copy, toy.OLD)
@@ -88,6 +92,65 @@ def a_later_save_is_loaded_too_early():
     error = toy.error_of(lambda: queue.maybe_finalize_async_calls(blocking=True))
     said = " ".join(call[0][0].getMessage() for call in logged.call_args_list)
     return "do not load it until" in said, loaded, of_all_ranks(error), toy.outcome(folder)
+
+
+def overtaken_saves_end_badly():
+    """What the folder holds for stock, which cannot finish a journal."""
+    import toy
+
+    def own_config(_, to):
+        Path(to, "metadata.json").write_text("{}")
+
+    def finalise(request, patch):
+        queue = toy.asynchronous_saving()[0](persistent=False)
+        queue.schedule_async_request(request)
+        with patch:
+            return error_in(lambda: queue.maybe_finalize_async_calls(blocking=True))
+
+    if not is_fixed():
+        return None
+    failure = OSError("failed")
+    ends = {
+        "dropped": lambda request: None,
+        "writer fails": lambda request: error_in(request.finalize_fns[0]),  # It has never run.
+        "config fails": lambda request: finalise(request, mock.patch(CONFIG, side_effect=failure)),
+        "own config": lambda request: finalise(request, mock.patch(CONFIG, own_config)),
+    }
+    found, kept = {}, []
+    for name, end in ends.items():
+        folder = new_folder()
+        request = toy.begin(folder, toy.state(toy.OLD))
+        toy.save(folder, toy.NEW)
+        if name != "dropped":
+            kept.append(request)
+        end(request)
+        del request
+        names = names_in(folder)
+        is_whole = ".metadata" in names and "torch_dist" in (folder / "metadata.json").read_text()
+        found[name] = is_whole, toy.outcome(folder)
+    return found
+
+
+def with_habits_of_others():
+    """torch 2.9 to 2.11 fill in a copy of the index, and a mount may list a folder as it was."""
+    import toy
+    from torch.distributed.checkpoint.filesystem import _FileSystemWriter
+
+    def finish(writer, metadata, results, real=_FileSystemWriter.finish):
+        real(writer, dataclasses.replace(metadata), results)
+
+    def listdir(folder, real=os.listdir):
+        return [name for name in real(folder) if not name.startswith("__1_")]
+
+    folder, found = new_folder(), []
+    for version in (toy.OLD, toy.NEW):
+        with (
+            mock.patch.object(_FileSystemWriter, "finish", finish),
+            mock.patch("os.listdir", listdir),
+        ):
+            toy.save(folder, version)
+        found += toy.outcome(folder), "ckpt_fix.json" in names_in(folder)
+    return found
 
 
 def a_framework_writes_the_config_itself():
@@ -143,6 +206,15 @@ def test_writing_into_a_later_save_is_never_silent(seen):
     assert (is_warned, loaded) == (True, "new")
     assert all("may hold files of both" in error for error in errors)
     assert outcome.startswith("refused")
+
+
+def test_a_later_save_is_moved_into_place_however_the_first_one_ends(seen):
+    found = seen["overtaken_saves_end_badly"][1]
+    assert len(found) == 4 and found == dict.fromkeys(found, [True, "new"])  # noqa: RUF024
+
+
+def test_a_copied_index_and_a_stale_listing_cost_nothing(seen):
+    assert seen["with_habits_of_others"][1] == ["old", True, "new", True]
 
 
 def test_a_config_that_is_written_in_place_is_taken_up(seen):

@@ -7,7 +7,8 @@ import pytest
 from megatron_ckpt_fix.runtime.disk import ancestry
 from megatron_ckpt_fix.runtime.disk.ancestry import Record
 from megatron_ckpt_fix.runtime.disk.run_folder import RunFolder
-from megatron_ckpt_fix.runtime.paths import NON_PERSISTENT, STAGING, TRACKER
+from megatron_ckpt_fix.runtime.disk.unfinished import was_begun
+from megatron_ckpt_fix.runtime.paths import FIRST_STAGING, NON_PERSISTENT, STAGING, TRACKER
 
 
 def save(home, iteration, time, is_tracked=True, **line):
@@ -57,3 +58,11 @@ def test_an_editor_may_return_to_an_abandoned_branch(tmp_path):
     save(tmp_path, 6, 40.0, a=1, b=2)
     (tmp_path / TRACKER).write_text("9")
     assert tip(tmp_path) == 9
+
+
+def test_a_first_save_with_its_index_is_not_taken_for_another_format(tmp_path):
+    for name in (".metadata", "__0_0.distcp"):
+        (tmp_path / name).touch()
+    assert not was_begun(tmp_path)
+    (tmp_path / f"{FIRST_STAGING}0").mkdir()
+    assert was_begun(tmp_path)
