@@ -94,8 +94,9 @@ def save(
             else:
                 weights, state = _gathered(job, weights, state)
         with failing_by_the_commit(target), explained(doing):
+            by_all = map(pytorch_format.rank_file, range(collectives.size()))
+            note_written(target, [own_file.name], by_all)
             torch.save(own, own_file)
-            note_written(target, [own_file.name])
             if collectives.rank() == 0:
                 record_in(staging, has_optimizer=state is not None)
                 shared |= {} if state is None else {pytorch_format.OPTIMIZER[layout]: state}

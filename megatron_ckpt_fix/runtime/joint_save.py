@@ -12,7 +12,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .collectives import all_reduce_highest, broadcast_from_rank_0, failing_together, for_others
+from .collectives import (
+    all_reduce_highest,
+    broadcast_from_rank_0,
+    failing_together,
+    for_others,
+    rank,
+)
 from .errors import CheckpointFixError
 from .garbage import collector_paused
 from .parcels import Delivery, Parcel, reduce_to_rank_0
@@ -84,6 +90,7 @@ class JointSave:
         self.ending, self.shares_ending = Ending(), shares_ending
         self.separation_hint = ""  # The writer puts it before the names of some shards.
         self.written: list[str] = []  # The files that this rank has added beside its shards.
+        self.written_by_all: list[str] = []
         self.listed: Any = None  # On rank 0: what the writer has made the index of.
         self.when_over: Callable[[], object] = lambda: None  # Also if it has failed.
         self.ends: dict[str, int] | None = None  # Of this rank's shards, as the writer has them.
@@ -143,10 +150,14 @@ def staging_of(folder: AnyPath) -> AnyPath:
     return str(save.staging) if save and save.staging and save.staging.is_dir() else folder
 
 
-def note_written(folder: AnyPath, names: Iterable[str]) -> None:
-    """For files beside this rank's shards, which it is to sync and move itself."""
+def note_written(folder: AnyPath, names: Iterable[str], by_all: Iterable[str] = ()) -> None:
+    """For files beside this rank's shards, which it is to sync and move itself.
+
+    Rank 0 removes those `by_all` ranks if the save fails. It knows shards and sidecars by name.
+    """
     if save := writing_to(folder):
         save.written += names
+        save.written_by_all += by_all if rank() == 0 else ()
 
 
 def all_reduce_and_ask(number: int, then: Answer) -> None:

@@ -321,8 +321,10 @@ def several_models():
     frozen, _ = build_model(GATED_ALONE)
     dist_checkpointing.load({"model": frozen.sharded_state_dict()}, str(ROOT / "critic"))
     seen["no optimizer"] = heard()
-    with mock.patch.object(torch, "cat", lambda parts, real=torch.cat: real(parts[::-1])):
-        dist_checkpointing.load({"model": frozen.sharded_state_dict()}, str(ROOT / "critic"))
+    template = frozen.sharded_state_dict()
+    for factory in (each for each in template.values() if hasattr(each, "merge_fn")):
+        factory.merge_fn = lambda parts: torch.cat(parts[::-1])
+    dist_checkpointing.load({"model": template}, str(ROOT / "critic"))
     seen["no optimizer, halves swapped"] = heard()
 
     get(actor, "actor")

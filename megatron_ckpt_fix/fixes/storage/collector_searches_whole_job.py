@@ -1,4 +1,4 @@
-from ...engine.fix import Before, Edit, Fix, Marker, Place
+from ...engine.fix import Before, Edit, Fix, Place
 from .._places import LOAD, SAVE
 
 
@@ -9,7 +9,7 @@ def _postponing(place: Place, anchor: str) -> Edit:
         code="_until_the_return = FullCollectionsPostponed()",
         uses=("storage.speed.full_collections.FullCollectionsPostponed",),
     )
-    return Edit.of(change, unless=Marker(place, anchor, absent=True))
+    return Edit.of(change)
 
 
 FIX = Fix(

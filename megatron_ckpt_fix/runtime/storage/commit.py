@@ -149,5 +149,5 @@ class Commit:
         """On rank 0, however the save has ended."""
         self._joint.when_over()
         if self._is_first and not os.path.lexists(self._folder / CONFIG):
-            remove_files(self._folder, self._reported)
+            remove_files(self._folder, self._joint.written_by_all)
         clear_leftovers(self._folder, staging_in_use())  # Ours too, unless the journal needs it.
