@@ -40,7 +40,8 @@ def plain():
 def written(folder, state, writer=DirectWriter, **options):
     """Each tensor's archive, and how many of them `torch.save` wrote."""
     with mock.patch("torch._C.PyTorchFileWriter", wraps=torch._C.PyTorchFileWriter) as theirs:
-        index = checkpoint.save(state, storage_writer=writer(folder, **options), no_dist=True)
+        checkpoint.save(state, storage_writer=writer(folder, **options), no_dist=True)
+    index = checkpoint.FileSystemReader(folder).read_metadata()
     return {
         key.fqn: (folder / at.relative_path).read_bytes()[at.offset :][: at.length]
         for key, at in index.storage_data.items()

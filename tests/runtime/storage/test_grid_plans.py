@@ -77,11 +77,12 @@ def test_sound_grids_never_reach_torchs_comparisons():
     """Else the tests above would compare torch with itself."""
     entry = entry_of([4, 9], [*map(chunk, cells([[0, 1, 2, 4], [0, 5, 9]]))])
     wanted = [*map(chunk, cells([[0, 3, 4], [0, 9]]))]
+    accepted = default_planner._validate_global_plan([], Metadata({}))  # Older torch gives True.
     with (
         mock.patch.object(default_planner, "_check_box_overlap", side_effect=AssertionError),
         mock.patch.object(planner_helpers, "create_read_items_for_chunk_list", None),
     ):
-        assert planners.validate([None] * 2, Metadata({"key": entry})) == []
+        assert planners.validate([None] * 2, Metadata({"key": entry})) == accepted
         assert len(planners.read_items("key", entry, wanted)) == 8
 
 
