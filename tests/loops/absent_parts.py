@@ -128,7 +128,9 @@ class InBridge(_InBoth):
             check_refused(loop, labels, "KeyError", "the optimizer's state", self.no_load_optim)
 
     def test_an_absent_run_config_is_named(self, loop):
-        labels = resumed(loop, spoil={"iter_*/run_config.yaml": None})
+        # With an ancestry record, the check of the tracked checkpoint would notice it first.
+        unrecorded = {"iter_*/ckpt_ancestry.json": None}
+        labels = resumed(loop, spoil={"iter_*/run_config.yaml": None} | unrecorded)
         check_refused(loop, labels, "RuntimeError", "Copy run_config.yaml")
         labels = resumed(loop, spoil={"iter_*/run_config.yaml": "checkpoint: {}"})
         check_refused(loop, labels, "KeyError", "run_config.yaml", "lacks 'model'")

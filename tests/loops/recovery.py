@@ -235,7 +235,7 @@ class Recovery:
 
     @more_runs
     def test_a_fork_may_name_its_folders_otherwise(self, loop):
-        saved = loop.run("longer", habit="longer_folder_names", exit_interval=3)
+        saved = loop.run("longer-names", habit="longer_folder_names", exit_interval=3)
         assert (loop.runs.folder_of(saved) / "iter_00000003").is_dir()
         label = requeue(loop, "longer-next", loop.runs.folder / saved, habit="longer_folder_names")
         assert loop.is_exact(label, "plain", 4)

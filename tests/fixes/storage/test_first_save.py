@@ -10,15 +10,14 @@ import pytest
 import torch.distributed as dist
 from support import in_job
 from test_save_counts import counting
-from test_save_side_effects import disk_holding, error_in, is_fixed
+from test_save_side_effects import MISHAPS, error_in, failing, is_fixed
 from test_saved_folder import new_folder, of_all_ranks, on_rank_0
 
 from megatron_ckpt_fix.runtime.disk.presence import is_only_begun
 from megatron_ckpt_fix.runtime.disk.saves import save_at
 
 pytestmark = [pytest.mark.release, pytest.mark.job]
-SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
-CONFIG = f"{SERIALIZATION}.save_config"
+CONFIG = "megatron.core.dist_checkpointing.serialization.save_config"
 
 
 def names_in(folder):
@@ -55,21 +54,11 @@ def cut_off_before_the_commit():
 def first_saves_fail():
     import toy
 
-    def failing(name):
-        return mock.patch(f"{SERIALIZATION}.{name}", side_effect=OSError("failed"))
-
     if not is_fixed():  # Stock would hang.
         return None
-    mishaps = {
-        "validation": lambda: failing("save_preprocess"),
-        "first write": lambda: disk_holding(100),
-        "shards": lambda: disk_holding(100_000),
-        "config": lambda: failing("save_config"),
-        "commit": lambda: mock.patch("os.replace", side_effect=OSError("failed")),
-    }
     folder, found, errors = new_folder(), {}, []
     on_rank_0((folder / "notes.txt").touch)
-    for name, mishap in mishaps.items():
+    for name, mishap in MISHAPS.items():
         for mode in ("sync", "async"):
             with mishap():  # The errors are kept, and with them the saves that have failed.
                 errors.append(error_in(lambda: toy.save(folder, toy.NEW, mode)))  # noqa: B023
@@ -109,11 +98,10 @@ def overtaken_saves_end_badly():
 
     if not is_fixed():
         return None
-    failure = OSError("failed")
     ends = {
         "dropped": lambda request: None,
         "writer fails": lambda request: error_in(request.finalize_fns[0]),  # It has never run.
-        "config fails": lambda request: finalise(request, mock.patch(CONFIG, side_effect=failure)),
+        "config fails": lambda request: finalise(request, failing("save_config")),
         "own config": lambda request: finalise(request, mock.patch(CONFIG, own_config)),
     }
     found, kept = {}, []

@@ -221,24 +221,27 @@ def disk_holding(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def failing(name):
+    module = "megatron.core.dist_checkpointing.serialization"
+    return mock.patch(f"{module}.{name}", side_effect=OSError("failed"))
+
+
+MISHAPS = {
+    "validation": lambda: failing("save_preprocess"),
+    "first write": lambda: disk_holding(100),
+    "shards": lambda: disk_holding(100_000),
+    "config": lambda: failing("save_config"),
+    "commit": lambda: mock.patch("os.replace", side_effect=OSError("failed")),
+}
+
+
 def saves_fail():
     import toy
-
-    def failing(name):
-        module = "megatron.core.dist_checkpointing.serialization"
-        return mock.patch(f"{module}.{name}", side_effect=OSError("failed"))
 
     if not is_fixed():  # Stock would hang.
         return None
     folder, found = saved(), {}
-    mishaps = {
-        "validation": lambda: failing("save_preprocess"),
-        "first write": lambda: disk_holding(100),
-        "shards": lambda: disk_holding(100_000),
-        "config": lambda: failing("save_config"),
-        "commit": lambda: mock.patch("os.replace", side_effect=OSError("failed")),
-    }
-    for name, mishap in mishaps.items():
+    for name, mishap in MISHAPS.items():
         for mode in ("sync", "async"):
             with mishap():
                 error = error_in(lambda: toy.save(folder, toy.NEW, mode))  # noqa: B023
