@@ -119,7 +119,7 @@ class Trainer:
             own = copy_of_weights(model)
             self._score_with(self.reference, step)
             self._score_with(own, step)
-        job = Namespace(model=model, optimizer=self.optimizer, scenario=Scenario("", "fused"))
+        job = Namespace(models=[model], optimizer=self.optimizer, scenario=Scenario("", "fused"))
         for update in range(self.updates):
             losses = Job.update(job, self.updates * step + update)
         self.scheduler.step(self.state.cfg.train.global_batch_size)
