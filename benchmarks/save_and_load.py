@@ -245,6 +245,7 @@ def _options() -> argparse.Namespace:
 
 
 def _run_in_job_environment() -> int:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     from tools import releases
 
     env = os.environ | ENVIRONMENT | {"PYTHONWARNINGS": "ignore", _INNER: "1"}

@@ -16,7 +16,7 @@ import reruns
 import rolled_back
 import same_run
 import samplers
-from expectations import IN_BRIDGE, at_least, bridge_has_fault
+from expectations import IN_BRIDGE, at_least, bridge_has_fault, has_fault
 from launches import Launches
 from resumes import EXACT, FIXED, LOADER, STOCK, Runs, verified_in
 from support import command, copy_megatron, snapshot
@@ -161,11 +161,12 @@ def test_a_load_of_weights_alone_still_refreshes_the_masters(offloaded):
     assert ours[0]["warnings"] == [] and "weights-only load verified" in ours[0]["notes"][0]
 
 
-def test_doctor_tells_what_a_job_will_see(native):
+def test_doctor_tells_what_a_job_will_see(native, release):
     states = json.loads(command("doctor", "--json").stdout)["fixes"]
     in_job = native.ranks("fixed")[0]["status"]
-    for fix, has_fault in FAULTS.items():
-        assert states[fix] == ("applied" if has_fault else "fixed-upstream")
+    for fix, is_in_bridge in FAULTS.items():
+        is_needed = is_in_bridge or has_fault(fix, release)  # Megatron-LM may be installed too.
+        assert states[fix] == ("applied" if is_needed else "fixed-upstream")
         assert in_job[fix] == states[fix]
 
 
