@@ -7,16 +7,15 @@ those are on disk. Stock unpickles the index once here, as it does in the releas
 import gc
 import io
 import json
-import multiprocessing
 import pickle
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from measuring import forget_peak, peak_megabytes, resident_megabytes
+from simulated_ranks import forked
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
@@ -28,7 +27,6 @@ from megatron_ckpt_fix.runtime.paths import COMMON, CONFIG, INDEX
 from megatron_ckpt_fix.runtime.storage import load
 from megatron_ckpt_fix.runtime.storage.interrupted_saves import finish_save_once
 
-_Value = TypeVar("_Value")
 _Cost = tuple[float, float]
 
 _TENSORS, _ENTRIES = 1000, 100
@@ -39,21 +37,15 @@ _ROWS, _COLUMNS = 4, 8
 def measure(ranks: int, folder: Path) -> dict[str, _Cost]:
     """CPU seconds and peak megabytes over stock's, by row. Below zero, ours are fewer."""
     folder = folder / f"load-{ranks}"
-    _in_new_process(_write, ranks, folder)
-    stock = _in_new_process(_cost, _load_as_stock, folder)
-    unsealed = _in_new_process(_cost, _load_as_ours, folder)
-    _in_new_process(_seal, ranks, folder)
-    sealed = _in_new_process(_cost, _load_as_ours, folder)
+    forked(_write, ranks, folder)
+    stock = forked(_cost, _load_as_stock, folder)
+    unsealed = forked(_cost, _load_as_ours, folder)
+    forked(_seal, ranks, folder)
+    sealed = forked(_cost, _load_as_ours, folder)
     return {
         "load of our checkpoint": (sealed[0] - stock[0], sealed[1] - stock[1]),
         "load of stock's checkpoint": (unsealed[0] - stock[0], unsealed[1] - stock[1]),
     }
-
-
-def _in_new_process(work: Callable[..., _Value], *arguments: Any) -> _Value:
-    """So that none finds memory that another has freed."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def _cost(work: Callable[[Path], object], folder: Path) -> _Cost:

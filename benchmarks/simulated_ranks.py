@@ -6,7 +6,6 @@ give. In all other collectives, the other ranks have nothing to add.
 """
 
 import contextlib
-import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -45,10 +44,11 @@ def simulate(size: int, prepare: Prepare) -> Costs:
     return forked(_Job(size, prepare).run)
 
 
-def forked(work: Callable[[], _Value]) -> _Value:
+def forked(work: Callable[..., _Value], *arguments: Any) -> _Value:
+    """In a new process, which finds no memory that earlier work has freed."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(work()))
+    process = context.Process(target=lambda: sender.send(work(*arguments)))
     process.start()
     sender.close()
     result: _Value = receiver.recv()
@@ -110,7 +110,7 @@ class _Job:
             self._stop(own)
             raise _Stopped
         if self._rank == 0:
-            table, buffer, self._of_another = forked(functools.partial(self._play_others, own))
+            table, buffer, self._of_another = forked(self._play_others, own)
             self._results += table, buffer
             self._sent = (table.nbytes + buffer.nbytes) / 2**20
         return parcels.reduce_to_rank_0(own)
