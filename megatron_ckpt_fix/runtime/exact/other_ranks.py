@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..collectives import rank, size
+from ..collectives import all_reduce_highest, rank, size
 
 
 def all_reduce_union(
@@ -20,15 +20,13 @@ def all_reduce_union(
     if size() == 1:
         return mine
     known: dict[Any, Any] = {}
-    device = dist.distributed_c10d._get_object_coll_device(None)
     while True:
         news = {k: v for k, v in mine.items() if k not in known or is_better(v, known[k])}
-        sender = torch.tensor([rank() if news else size()], device=device)
-        dist.all_reduce(sender, dist.ReduceOp.MIN)
-        if int(sender) == size():
+        sender = -all_reduce_highest(-(rank() if news else size()))[0]  # The lowest.
+        if sender == size():
             return known
         message = [_on_host(news)]
-        dist.broadcast_object_list(message, src=int(sender))
+        dist.broadcast_object_list(message, src=sender)
         known |= message[0]
 
 
