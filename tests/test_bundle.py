@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -36,6 +37,24 @@ if not os.fork():
     os.setpgid(0, 0)
     open("child", "w").write(str(os.getpid()))
 wait_for_the_others()
+"""
+# As in a collective, each rank goes on as soon as the one before it has ended.
+RANKS_HANG = """
+import os, time
+def wait_for_a_peer(peer):
+    os.read(peer, 1)
+pipes = [os.pipe() for _ in range(6)]
+for rank, (peer, _) in enumerate(pipes):
+    if not os.fork():
+        os.setpgid(0, 0)
+        for other, (_, end) in enumerate(pipes):
+            if other != (rank + 1) % len(pipes):
+                os.close(end)
+        wait_for_a_peer(peer)
+        os._exit(1)
+for _, end in pipes:
+    os.close(end)
+time.sleep(600)
 """
 
 
@@ -77,6 +96,13 @@ def test_a_hanging_step_is_ended_with_its_ranks_and_shows_where_it_stood(tmp_pat
     assert skipped["reason"] == "the whole run's 2 s were used up"
     child = int((tmp_path / "loop/child").read_text())
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_each_hanging_rank_shows_its_own_stack_whole(tmp_path):
+    step = supervise([sys.executable, "-c", RANKS_HANG], tmp_path / "loop", {}, 3)
+    stacks = step["logs"]["step.log"].split("Fatal Python error: Aborted\n")[1:]
+    functions = sorted(re.findall(r'File "<string>", line \d+ in (.+)', s) for s in stacks)
+    assert functions == [["<module>"]] + [["wait_for_a_peer", "<module>"]] * 6
 
 
 def test_there_is_a_report_while_a_step_runs(tmp_path):

@@ -14,7 +14,7 @@ RESULT = "result.json"  # A step's `outcome`, `reason` and `figures`, in its fol
 
 _OUTPUT = "step.log"
 _MOST_LOGS, _MOST_CHARACTERS = 8, 6000
-_SECONDS_TO_END = 2
+_SECONDS_TO_LOG, _SECONDS_TO_END = 1, 2
 
 
 def supervise(
@@ -37,11 +37,11 @@ def supervise(
         entry = _result(folder, process.wait(limit))
     except subprocess.TimeoutExpired:
         entry = failed(f"it had not ended after its limit of {limit:.0f} s")
-        _end_session(process.pid, signal.SIGABRT)  # Each Python then logs where it stands.
+        _log_stacks(process.pid)
     except KeyboardInterrupt:
         entry = failed("the run was interrupted") | {"interrupted": True}
     finally:
-        _end_session(process.pid, signal.SIGKILL)
+        _end_session(process.pid)
         process.poll()
     entry["seconds"] = round(time.monotonic() - start, 1)
     if entry["outcome"] == "failed":
@@ -63,25 +63,49 @@ def _result(folder: Path, status: int) -> dict[str, Any]:
         return failed(f"it left no result: {error}")
 
 
-def _end_session(session: int, number: signal.Signals) -> None:
+def _log_stacks(session: int) -> None:
+    """An aborted Python logs where it stands, word by word, so they take turns at the shared log.
+
+    All are stopped first, or a rank would leave its collective when its peer ends. Children go
+    before their parents, since the kernel hangs up on stopped orphans.
+    """
+    waiting = _members(session)
+    for member in waiting:
+        _send(member, signal.SIGSTOP)
+    while waiting:
+        member = max(waiting.keys() - waiting.values())
+        del waiting[member]
+        _send(member, signal.SIGABRT)
+        _send(member, signal.SIGCONT)
+        deadline = time.monotonic() + _SECONDS_TO_LOG
+        while member in _members(session) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _end_session(session: int) -> None:
     """The ranks have process groups of their own, so only the session holds them all."""
-    deadline, told = time.monotonic() + _SECONDS_TO_END, set[int]()
+    deadline = time.monotonic() + _SECONDS_TO_END
     while (members := _members(session)) and time.monotonic() < deadline:
-        for member in members - told:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(member, number)
-        told |= members
+        for member in members:
+            _send(member, signal.SIGKILL)
         time.sleep(0.02)
 
 
-def _members(session: int) -> set[int]:
-    members = set()
+def _send(process: int, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process, number)
+
+
+def _members(session: int) -> dict[int, int]:
+    """The session's living processes, each with its parent."""
+    members = {}
     for process in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):  # It has ended since.
             if os.getsid(int(process)) == session:
-                state = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()[0]
+                status = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2]
+                state, parent = status.split()[:2]
                 if state != b"Z":
-                    members.add(int(process))
+                    members[int(process)] = int(parent)
     return members
 
 
