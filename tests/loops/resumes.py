@@ -1,5 +1,7 @@
 """Trains an example to step 6, resumes it from step 3 in new processes, and compares."""
 
+import re
+
 from expectations import CAUGHT
 from support import REPOSITORY, Jobs
 
@@ -144,7 +146,8 @@ class Runs(Jobs):
         assert self.verdict(f"{label}-stock") >= {"random streams"}
         for step in (3, 6):  # The second save may reuse the plan of the first.
             index = self.folder / label / f"iter_{step:07}" / ".metadata"
-            assert b"rng_state/shard_1_2" in index.read_bytes()
+            listed = re.findall(rb"rng_state/shard_([\d.]+_[\d.]+)", index.read_bytes())
+            assert listed[:3] == [b"0_3", b"0.0_1.1", b"1_3"]  # Stock's check needs ours first.
 
     def check_random_streams(self, name, has_fault):
         self.check_verified(f"{name}-fixed")

@@ -70,7 +70,9 @@ def write_shards(
         for entry, start, end in zip(file.entries, [0, *ends[:-1]], ends, strict=True):
             if file.name != COMMON:
                 places[entry.key, entry.box] = Place(file.name, start, end - start)
-    return places, described
+    # Megatron's check of a key with two grids depends on the order in which the index has them.
+    in_order: Places = {(item.key, None): places[item.key, None] for item in contents.objects}
+    return in_order | places, described
 
 
 def _divided(checkpoint: Checkpoint, contents: Contents) -> list[_File]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ...runtime.disk.atlas import Atlas
@@ -154,6 +154,8 @@ def _state_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
 
 def _grids(checkpoint: Checkpoint) -> dict[str, set[str]]:
     grids = defaultdict(set)
-    for found in filter(None, map(_SHARD.fullmatch, checkpoint.objects)):
-        grids[found[1]].add(found[2])
+    shards = Counter(m.groups() for m in map(_SHARD.fullmatch, checkpoint.objects) if m)
+    for (name, grid), count in shards.items():
+        has_spare_cells = name == "rng_state" and grid.isdigit()  # See `stream_shards`.
+        grids[name].add(str(count) if has_spare_cells else grid)
     return grids

@@ -17,7 +17,9 @@ def broadcast_stored_shape(checkpoint: AnyPath, key: str) -> tuple[int, ...]:
 
     def read() -> tuple[int, ...]:
         index = torch_strategy._get_filesystem_reader(checkpoint).read_metadata()
-        found = next((each for each in index.state_dict_metadata if each.startswith(f"{key}/")), "")
+        shards = (each for each in index.state_dict_metadata if each.startswith(f"{key}/"))
+        # The loop's own grid has more axes than the one that `stream_shards` adds.
+        found = max(shards, key=lambda each: each.count("."), default="")
         return ShardedObject.empty_from_unique_key(found).global_shape if found else ()
 
     return broadcast_from_rank_0(read)

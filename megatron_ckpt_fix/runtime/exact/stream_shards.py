@@ -19,12 +19,6 @@ OWN = "ckpt_fix_own_streams"  # Of the shard in a state dict. It is not stored.
 VERSION = 2
 
 
-class _Shard(ShardedObject):  # type: ignore[misc]
-    def without_data(self) -> Any:
-        """What Megatron validates. That expects one grid for a key, but counts no replicas."""
-        return ShardedObject(self.key, None, self.global_shape, self.global_offset, replica_id=1)
-
-
 def new_record() -> dict[str, Any]:
     return {"version": VERSION, "world_size": size()}
 
@@ -41,14 +35,14 @@ def add_own_streams(state: dict[str, Any]) -> None:
         return
     entry = shared.data[0]
     own = {name: value for name, value in entry.items() if name != KEY}
-    state[OWN] = _shard_beside(shared, [own])
+    _add_shard(state, [own])
     state[_NOTE] = entry[KEY] = _sharded_record()
 
 
 def request_own_streams(template: dict[str, Any], common: dict[str, Any] | None) -> None:
     shared = template.get("rng_state")
     if _has_numbered_replicas(shared) and (common or {}).get(_NOTE) == _sharded_record():
-        template[OWN] = _shard_beside(shared, None)
+        _add_shard(template, None)
 
 
 def keep_own_streams_unshared(strategy: Any, template: dict[str, Any]) -> None:
@@ -85,8 +79,15 @@ def _has_numbered_replicas(shared: Any) -> bool:
     )
 
 
-def _shard_beside(shared: Any, data: Any) -> _Shard:
-    """Numbered by place in the layout, so that another order of ranks keeps the streams there."""
+def _add_shard(state: dict[str, Any], data: Any) -> None:
+    """Numbered by place in the layout, so that another order of ranks keeps the streams there.
+
+    Megatron wants as many shards of a key as the first one's grid has cells. So ours come first,
+    in the index too, and their grid has a spare cell for each of the loop's entries.
+    """
+    shared = state.pop("rng_state")
+    entries = math.prod(shared.global_shape)
     place = int(numpy.ravel_multi_index(shared.global_offset, shared.global_shape))
-    number = shared.replica_id * math.prod(shared.global_shape) + place
-    return _Shard(shared.key, data, (size(),), (number,))
+    number = shared.replica_id * entries + place
+    state[OWN] = ShardedObject(shared.key, data, (size() + entries,), (number,))
+    state["rng_state"] = shared

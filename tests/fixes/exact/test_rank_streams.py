@@ -96,8 +96,19 @@ def load(folder, ours=True, parallel=False, strict="raise_all"):
     return whose(entry)
 
 
+def load_all_objects(folder):
+    """As a script does that knows nothing of the job."""
+    from megatron.core.dist_checkpointing import serialization
+
+    template = serialization.load_sharded_metadata(str(folder))
+    for each in template.values():
+        each.replica_id = dist.get_rank()
+    loaded = serialization.load(template, str(folder))
+    return sorted(whose(*loaded[key]) for key in template if key.startswith("rng_state"))
+
+
 def everything():
-    from megatron_ckpt_fix.runtime.exact import rank_streams
+    from megatron_ckpt_fix.runtime.exact import object_grids, rank_streams
 
     found, rank = {}, dist.get_rank()
     scratch = Path(from_every_rank(tempfile.mkdtemp(dir=os.environ["SCRATCH"]))[0])
@@ -110,6 +121,8 @@ def everything():
         found["parallel"] = load(new, parallel=True)
     found["sent in parallel"] = [whose(entry) for each in sent for (entry,) in each.values()]
     found["sample"] = load(SAMPLE)
+    found["all objects"] = load_all_objects(new)
+    found["grid"] = list(object_grids.broadcast_stored_shape(new, "rng_state"))
 
     save(old := scratch / "old", keep="add_rank_streams")
     found["earlier tree"] = load(old)
@@ -148,6 +161,14 @@ def test_each_rank_writes_and_reads_its_own_under_every_strictness(seen):
 
 def test_stock_loads_the_first_ranks_under_every_strictness(seen):
     assert seen["stock"] == [[0] * 6] * 2
+
+
+def test_a_script_can_load_every_object_that_the_index_lists(seen):
+    assert seen["all objects"] == [[0, 0, 1]] * 2
+
+
+def test_the_stored_grid_is_the_loops_own(seen):
+    assert seen["grid"] == [[1, 1]] * 2
 
 
 def test_a_fully_parallel_load_shares_only_the_entry_that_it_shares_on_stock(seen):
