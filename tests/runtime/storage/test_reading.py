@@ -1,6 +1,7 @@
 """The parts of a load, without Megatron: its threads, the index's checks and its errors."""
 
 import errno
+import itertools
 import json
 import os
 import pickle
@@ -44,10 +45,13 @@ def as_lists(state):
 
 def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead, "MOST_JOINED", 0)
-    meeting, held, calls = threading.Barrier(2, timeout=20), CheckedFile.held, []
+    meeting, held, calls = threading.Barrier(read_ahead.THREADS, timeout=20), CheckedFile.held, []
+    arrivals = itertools.count()
 
-    def in_pairs(*arguments):
-        meeting.wait()
+    def together(*arguments):
+        """Only the first reads meet. A later one may be the last in its window, and so alone."""
+        if next(arrivals) < meeting.parties:
+            meeting.wait()
         return held(*arguments)
 
     class Planner(dcp.DefaultLoadPlanner):
@@ -58,10 +62,10 @@ def test_threads_read_at_once_and_only_the_caller_meets_the_planner(tmp_path, mo
         def commit_tensor(self, item, tensor):
             assert calls.pop() == (item, threading.main_thread(), True) and not calls
 
-    threads = threading.active_count()
-    with mock.patch.object(CheckedFile, "held", in_pairs), torch.inference_mode():
+    threads = set(threading.enumerate())  # Those of earlier tests may end meanwhile.
+    with mock.patch.object(CheckedFile, "held", together), torch.inference_mode():
         assert load(write(tmp_path / "a", STATE), STATE, Planner()) == as_lists(STATE)
-    assert threading.active_count() == threads
+    assert 1 < meeting.parties < next(arrivals) and set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("budget", [15_000, 10**9])
@@ -90,7 +94,8 @@ def test_small_neighbours_take_one_read_and_equal_ones_one_unpickling(tmp_path):
         mock.patch.object(tensor_reader, "load_archive", wraps=tensor_reader.load_archive) as loads,
     ):
         assert load(folder, wanted) == as_lists(wanted)
-    assert (reads.call_count, loads.call_count) == (2, 2)
+    # Threads can lose an increment of `call_count`.
+    assert (len(reads.call_args_list), loads.call_count) == (2, 2)
     skipped = (folder / "__0_0.distcp").stat().st_size - sum(
         len(call.args[1][0]) for call in reads.call_args_list
     )
