@@ -1,5 +1,6 @@
 """The bundle for an offline GPU machine: its report, its limits, and what it lets pass."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -12,6 +13,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,6 +21,7 @@ from packaging.requirements import Requirement
 from support import REPOSITORY, TESTS, command, python
 
 from tools import releases
+from tools.bundle import main, supervision
 from tools.bundle.layout import FALLBACKS, MANIFEST, PACKAGES, WHEELS
 from tools.bundle.main import run_steps
 from tools.bundle.steps import Result, cost, loop, selftest, unpack
@@ -32,6 +35,7 @@ FAILS = "open('0.log', 'w').write('what the rank said'); raise RuntimeError('out
 HANGS = """
 import os, time
 def wait_for_the_others():
+    os.mkdir(f"{os.getpid()}.hangs")
     time.sleep(600)
 if not os.fork():
     os.setpgid(0, 0)
@@ -42,6 +46,7 @@ wait_for_the_others()
 RANKS_HANG = """
 import os, time
 def wait_for_a_peer(peer):
+    os.mkdir(f"{os.getpid()}.hangs")
     os.read(peer, 1)
 pipes = [os.pipe() for _ in range(6)]
 for rank, (peer, _) in enumerate(pipes):
@@ -54,6 +59,7 @@ for rank, (peer, _) in enumerate(pipes):
         os._exit(1)
 for _, end in pipes:
     os.close(end)
+os.mkdir(f"{os.getpid()}.hangs")
 time.sleep(600)
 """
 
@@ -69,6 +75,19 @@ def run(folder, programs, limit=60, whole_limit=600):
 
 def outcomes(report):
     return [step["outcome"] for step in report["steps"].values()]
+
+
+def start_the_limit_once_all_hang(monkeypatch, folder, processes):
+    """However long they take to start, and later to log their stacks and to end."""
+
+    def wait(process, timeout, real=subprocess.Popen.wait):
+        while len(list(folder.glob("*.hangs"))) < processes and process.poll() is None:
+            time.sleep(0.01)
+        return real(process, timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait)
+    monkeypatch.setattr(supervision, "_SECONDS_TO_LOG", 60)
+    monkeypatch.setattr(supervision, "_SECONDS_TO_END", 60)
 
 
 def test_the_report_of_a_good_run(tmp_path):
@@ -87,7 +106,10 @@ def test_a_failed_step_has_its_reason_and_logs_and_the_next_one_runs(tmp_path):
     assert silent["reason"].startswith("it left no result")
 
 
-def test_a_hanging_step_is_ended_with_its_ranks_and_shows_where_it_stood(tmp_path):
+def test_a_hanging_step_is_ended_with_its_ranks_and_shows_where_it_stood(tmp_path, monkeypatch):
+    start_the_limit_once_all_hang(monkeypatch, tmp_path / "loop", 2)
+    clock = SimpleNamespace(monotonic=lambda: 2 if (tmp_path / "loop").exists() else 0)
+    monkeypatch.setattr(main, "time", clock)  # Only the step takes time, and no slow disk.
     status, report = run(tmp_path, {"loop": HANGS, "cost": PASSES}, whole_limit=2)
     assert (status, outcomes(report)) == (1, ["failed", "skipped"])
     hung, skipped = report["steps"].values()
@@ -95,11 +117,13 @@ def test_a_hanging_step_is_ended_with_its_ranks_and_shows_where_it_stood(tmp_pat
     assert "in wait_for_the_others" in hung["logs"]["step.log"]
     assert skipped["reason"] == "the whole run's 2 s were used up"
     child = int((tmp_path / "loop/child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):  # It may be reaped at any moment.
+        assert psutil.Process(child).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-def test_each_hanging_rank_shows_its_own_stack_whole(tmp_path):
-    step = supervise([sys.executable, "-c", RANKS_HANG], tmp_path / "loop", {}, 3)
+def test_each_hanging_rank_shows_its_own_stack_whole(tmp_path, monkeypatch):
+    start_the_limit_once_all_hang(monkeypatch, tmp_path / "loop", 7)
+    step = supervise([sys.executable, "-c", RANKS_HANG], tmp_path / "loop", {}, 0.1)
     stacks = step["logs"]["step.log"].split("Fatal Python error: Aborted\n")[1:]
     functions = sorted(re.findall(r'File "<string>", line \d+ in (.+)', s) for s in stacks)
     assert functions == [["<module>"]] + [["wait_for_a_peer", "<module>"]] * 6
