@@ -71,6 +71,7 @@ def test_the_faults_in_what_stock_saved_and_no_others(kept, release, is_sample):
     if not at_least(release, "0.15.3"):  # These then use the format that stands in for `fully`.
         offloaded = "native-offload", "offload", "offload-half-tp2", "offload-zero"
         expected |= {name: ["optimizer-classes"] for name in offloaded}
+        expected["offload-zero"].append("step-lost")
     if at_least(release, "0.14.0"):
         expected["frozen-first-stage-undistributed"] = ["stages-differ"]
     else:

@@ -17,6 +17,7 @@ from serving import serve
 from megatron_ckpt_fix import CheckpointFixError
 from megatron_ckpt_fix.selftest import machine
 from megatron_ckpt_fix.selftest.launch import Launcher
+from megatron_ckpt_fix.selftest.scenarios import GATHERED
 
 GATED_ALONE = dataclasses.replace(GATED, tp=1)
 HEAD = "output_layer.weight"
@@ -378,6 +379,7 @@ def resume_apart():
 def frozen_stages(resuming):
     """An actor and a critic, whose optimizers both train nothing on the first rank."""
     from megatron.core import distributed
+    from megatron.core.optimizer import DistributedOptimizer
     from megatron.core.pipeline_parallel import schedules
 
     wrap, backward = distributed.DistributedDataParallel.__init__, schedules.backward_step
@@ -389,6 +391,9 @@ def frozen_stages(resuming):
     distributed.DistributedDataParallel.__init__ = wrap_frozen
     schedules.backward_step = backward if dist.get_rank() else lambda *args, **kwargs: [None]
     stages = dataclasses.replace(PLAIN, pp=2)
+    if not hasattr(DistributedOptimizer, "sharded_param_state_dp_reshardable"):
+        # The format that would stand in cannot hold the state of only some layers.
+        stages = dataclasses.replace(stages, format=GATHERED)
     jobs = {"pp-actor": new_job(stages, 1), "pp-critic": fresh(stages)}
     for name, job in jobs.items() if resuming else ():
         get(job, name)

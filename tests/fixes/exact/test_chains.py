@@ -109,7 +109,9 @@ def test_only_the_experts_train(form, jobs, tmp_path):
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
-def test_other_parts_are_frozen(options, jobs, tmp_path):
+def test_other_parts_are_frozen(options, jobs, tmp_path, request):
+    if options.get("precision") == "fp16":  # Each optimizer reduces its overflow flag.
+        request.getfixturevalue("stages_agree")
     assert jobs["resume", options, FIXED, saved(jobs, options, FIXED, tmp_path)] == "exact"
 
 
