@@ -31,6 +31,9 @@ def jobs():
 
 def test_no_experts_on_the_first_stage(jobs, release, tmp_path):
     saved, out = jobs["save", LATE, STOCK, str(tmp_path / "saved")], str(tmp_path / "out")
+    if release == "0.14.0":  # It alone copies a chain's step into the empty groups too.
+        assert (jobs["resume", LATE, STOCK, saved], findings(saved)) == ("exact", {})
+        return
     assert jobs["resume", LATE, STOCK, saved] != "exact"
     assert report("inspect", saved)["resumes_on"] == "none"
     if at_least(release, "0.14.0"):
