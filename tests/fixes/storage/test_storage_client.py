@@ -40,7 +40,8 @@ def a_mapped_path():
     found = []
     for version in (toy.OLD, toy.NEW):
         dist_checkpointing.save(toy.state(version), str(place("mapped", name)))
-        found.append(toy.outcome(place("mapped", name)))
+        outcome = toy.outcome(place("mapped", name))
+        found.append("absent" if outcome.endswith(f"{name} does not exist") else outcome)
     return found, place("mapped").exists(), sorted(os.listdir(place("store", name)))
 
 
@@ -90,10 +91,11 @@ def seen(tmp_path_factory, client):
         yield jobs
 
 
-def test_a_mapped_path_is_left_to_stock(seen):
+def test_a_mapped_path_is_left_to_stock(seen, release):
     stock, fixed = seen["a_mapped_path"]
-    assert stock[:2] == [["old", "new"], False]
-    assert fixed == stock
+    # 0.17.1 saves through the client, but looks for the folder of a load without it.
+    assert stock[0] == (["absent"] * 2 if release == "0.17.1" else ["old", "new"])
+    assert not stock[1] and fixed == stock
 
 
 def test_other_paths_keep_their_protection(seen):
