@@ -158,6 +158,17 @@ def test_each_models_optimizer_keeps_its_own_settings(tmp_path):
     assert "does not show where each optimizer's settings belong" in refused(source)
 
 
+def test_shards_may_list_their_groups_in_another_order(tmp_path):
+    """As pipeline stages do up to 0.15. Each has parameters only in its own first group."""
+    decayed, spared = GROUP | {"wd_mult": 1.0}, GROUP | {"wd_mult": 0.0}
+    entries, maps = in_buckets(tensors())
+    for number, (own, empty) in enumerate([(decayed, spared), (spared, decayed)]):
+        groups = [own, empty | {"step": 0}]
+        entries[f"{shard_name(number)}.optimizer/shard_0_1"] = {"param_groups": groups}
+    found = common_of(converted(mapped(tmp_path / "c", entries, maps)))
+    assert found["optimizer"]["optimizer"]["param_groups"] == [decayed, spared]
+
+
 def _differing(name, value):
     def spoil(entries, maps, shared):
         entries[f"{shard_name(1)}.optimizer/shard_0_1"]["param_groups"][0][name] = value

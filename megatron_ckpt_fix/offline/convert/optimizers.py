@@ -169,14 +169,27 @@ def _merged(shards: list[_Shard], checkpoint: Checkpoint) -> State:
     count = len(lists[busy[0].name])
     if any(len(each) != count for each in lists.values()):
         raise Unconvertible("its shards differ in their number of parameter groups")
+    places = {name: _places(lists[busy[0].name], each, checkpoint) for name, each in lists.items()}
     groups = []
     for number in range(count):
-        holders = [shard for shard in busy if shard.groups & {number, None}] or busy[:1]
-        own = {shard.name: lists[shard.name][number] for shard in holders}
+        place = {name: each[number] for name, each in places.items()}
+        holders = [shard for shard in busy if shard.groups & {place[shard.name], None}] or busy[:1]
+        own = {shard.name: lists[shard.name][place[shard.name]] for shard in holders}
         groups.append(_agreed(own, f" of parameter group {number}", checkpoint))
     inner = {shard.name: shard.objects["optimizer"] | {"param_groups": groups} for shard in busy}
     outer = {shard.name: shard.objects | {"optimizer": inner[shard.name]} for shard in busy}
     return _agreed(outer, "", checkpoint)
+
+
+def _places(wanted: list[State], groups: list[State], checkpoint: Checkpoint) -> list[int]:
+    """Of the wanted groups in another shard's list. Up to 0.15, each rank lists its own first."""
+    ours, theirs = (
+        [comparable(group | {"step": None}, checkpoint) for group in each]
+        for each in (wanted, groups)
+    )
+    if all(ours.count(group) == theirs.count(group) == 1 for group in ours):
+        return [theirs.index(group) for group in ours]
+    return list(range(len(ours)))
 
 
 def _agreed(by_shard: dict[str, State], where: str, checkpoint: Checkpoint) -> State:
