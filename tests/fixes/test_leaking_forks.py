@@ -70,8 +70,10 @@ def test_the_fork_still_loads_those_whose_lists_fit(layout, leaked, on_fork):
 
 @full
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_they_load_on_a_release(layout, leaked, on_release):
-    assert on_release["resume", LAYOUTS[layout], STOCK, leaked(layout)].startswith(MERGE_FAILS)
+def test_they_load_on_a_release(layout, leaked, on_release, release):
+    # 0.15.3 fails earlier, as with any offloaded optimizer in this format.
+    error = "AssertionError in sharded_param_state" if release == "0.15.3" else MERGE_FAILS
+    assert on_release["resume", LAYOUTS[layout], STOCK, leaked(layout)].startswith(error)
     assert on_release["resume", LAYOUTS[layout], FIXED, leaked(layout)] == "exact"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import differences, refusal, report
-from expectations import at_least
+from expectations import at_least, outcome_on_stock
 from support import Jobs
 
 pytestmark = [pytest.mark.release, pytest.mark.job, pytest.mark.usefixtures("reshardable_formats")]
@@ -97,8 +97,10 @@ def test_it_is_the_jobs_own_fully_reshardable_and_resumes_like_it(work, release,
 
 @pytest.mark.parametrize("case", ["gated", "buckets", "tied", "experts", "loss-scale", "offload"])
 @pytest.mark.sample(case=["gated"])
-def test_a_save_of_stock_gives_the_same(work, case):
+def test_a_save_of_stock_gives_the_same(work, release, case):
     """Stock's own `fully_reshardable` may be shifted, so the fixed job's is the measure."""
+    if case == "offload" and outcome_on_stock("offload", release) == "crash":
+        pytest.skip("stock cannot save it")
     model, saving, _ = CASES[case]
     by_stock = work.save(f"{case}-stock", model | saving, STOCK) / "saved"
     assert not list(by_stock.glob("ckpt_*"))
