@@ -83,5 +83,7 @@ def test_a_checkpoint_of_the_release_before(tmp_path, release):
     seen = transfer(tmp_path, loads | {"without": ("load", "reshardable", {}, "dtype-key-rename")})
     without = seen.pop("without")
     assert seen == {name: [] for name in formats}
-    # The keys were renamed between 0.19.2 and 0.20.1.
-    assert without.startswith("CheckpointException") if release == "0.20.1" else without == []
+    if release == "0.20.1":  # It renamed the keys.
+        assert "that the job asks for" in without and "dtype_param_torch:bfloat16" in without
+    else:
+        assert without == []
