@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from expectations import at_least
-from support import in_job
 from test_saved_folder import new_folder, of_all_ranks
 
 pytestmark = [pytest.mark.release, pytest.mark.job]
@@ -74,13 +73,6 @@ def host_tensors_change_under_resiliency():
     choice = AsyncCallsQueue, {"async_strategy": "nvrx"}
     with mock.patch.object(toy, "asynchronous_saving", return_value=choice):
         return host_tensors_change()[0]
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 def test_an_asynchronous_save_holds_the_values_at_the_call(seen, release):

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from support import in_job
 from test_save_counts import counting
 from test_save_side_effects import MISHAPS, error_in, failing, is_fixed
 from test_saved_folder import new_folder, of_all_ranks, on_rank_0
@@ -166,13 +165,6 @@ def shards_have_a_prefix():
             toy.save(folder, version, "async", sharded_strategy=strategy)
     renamed = sorted(name for name in seen["renamed"] if name.endswith(".distcp"))
     return toy.outcome(folder), of_all_ranks(renamed)
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 def test_it_is_refused_until_its_commit_and_the_next_save_clears_it(seen):

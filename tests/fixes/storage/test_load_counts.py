@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from support import TESTS, in_job
+from support import TESTS
 from test_loading import copied, new_folder, of_all_ranks, on_rank_0, saved
 
 from megatron_ckpt_fix import status
@@ -94,13 +94,6 @@ def work_that_all_ranks_come_upon():
     toy.save(untrusted, toy.NEW, extra=odd(value))
     found["classes"] = counted(untrusted, lambda: toy.outcome(untrusted, extra=odd(None)))
     return found
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 def test_a_load_opens_each_file_once(seen):

@@ -17,7 +17,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import in_job
 
 from megatron_ckpt_fix import CheckpointFixError, apply, revert, status
 
@@ -264,13 +263,6 @@ def a_step_between_the_common_state_and_the_tensors():
     on_rank_0(lambda: link.symlink_to(old))
     found = outcome(link, relink)
     return found + outcome(old, lambda: shutil.copy(new / "__1_0.distcp", old))
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 @pytest.mark.usefixtures("reshardable_formats")

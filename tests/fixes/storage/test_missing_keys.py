@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import in_job
 
 from megatron_ckpt_fix.selftest.scenarios import FULLY, Scenario, Shape
 
@@ -177,13 +176,6 @@ ADVICE = {
     "vision.rng_state": "--no-load-rng",
     "chained_1.optimizer.state.exp_avg.b": "--no-load-optim",
 }
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 def listed(rank):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from expectations import at_least
-from support import TESTS, in_job
+from support import TESTS
 
 pytestmark = [pytest.mark.release, pytest.mark.job]
 
@@ -238,13 +238,6 @@ def the_samples():
         error = toy.error_of(lambda: loaded.update(dist_checkpointing.load(template, str(folder))))  # noqa: B023
         found.append(error or [loaded["iteration"], loaded["w"].tolist()])
     return found
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, resiliency):
-    scratch = str(tmp_path_factory.mktemp("folders"))
-    with in_job(__name__, ranks=2, path=resiliency, SCRATCH=scratch) as jobs:
-        yield jobs
 
 
 def test_a_sidecar_that_stock_left_behind_raises_no_alarm(seen):
